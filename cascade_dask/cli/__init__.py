@@ -13,6 +13,7 @@ from cascade_dask.cli.demo import demo
 from cascade_dask.cli.evaluate import evaluate
 from cascade_dask.cli.export import export
 from cascade_dask.cli.info import info
+from cascade_dask.cli.options import spread
 from cascade_dask.cli.plan import plan
 from cascade_dask.cli.pyramid import pyramid
 from cascade_dask.cli.report import report
@@ -40,7 +41,7 @@ COMMANDS: list[Any] = [
 # Locals could show credentials, and markup would eat brackets in help texts.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in COMMANDS:
-    app.command()(command)
+    app.command()(spread(command))
 
 
 def _version(asked: bool) -> None:

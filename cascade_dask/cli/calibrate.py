@@ -22,12 +22,7 @@ def calibrate(
     cluster: o.Cluster = None,
     scratch: Annotated[str | None, Option(help="A folder or URL that workers on other machines reach.")] = None,
     device: o.Device = "auto",
-    axes: o.Axes = None,
-    channel: o.Channel = None,
-    time: o.Time = None,
-    series: o.Series = None,
-    voxel_size: o.VoxelSize = None,
-    storage: o.Storage = None,
+    opening: o.Opening = o.AS_STORED,
     as_json: o.Json = False,
 ) -> None:
     """Tune a recipe's gates for a recall, or learn a gate if it has none. Needs no labels."""
@@ -40,7 +35,7 @@ def calibrate(
         raise InputError(f"{out} exists. Give another name, or --overwrite if it is not the recipe itself.")
     tuned = cd.calibrate(
         cascade,
-        o.opened(image, axes, channel, time, series, voxel_size, storage),
+        opening.open(image),
         recall,
         seed=seed,
         client=scheduler,
@@ -49,7 +44,7 @@ def calibrate(
         device=device,
         region=region,
         scratch=scratch or (out.parent if scheduler or cluster else None),
-        storage_options=o.storage_options(storage),
+        storage_options=opening.storage_options,
     )
     cd.save_cascade(tuned, out)
     figures = dict(tuned.calibration or {})

@@ -11,16 +11,11 @@ if TYPE_CHECKING:
 
 def info(
     image: o.ImagePath,
-    axes: o.Axes = None,
-    channel: o.Channel = None,
-    time: o.Time = None,
-    series: o.Series = None,
-    voxel_size: o.VoxelSize = None,
-    storage: o.Storage = None,
+    opening: o.Opening = o.AS_STORED,
     as_json: o.Json = False,
 ) -> None:
     """Show an image's axes, channels and levels."""
-    show_image(o.opened(image, axes, channel, time, series, voxel_size, storage), as_json)
+    show_image(opening.open(image), as_json)
 
 
 def show_image(found: Image, as_json: bool) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,13 +30,6 @@ Workers = Annotated[int | None, Option(help="Local worker processes; one a core 
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Use a running Dask scheduler.")]
 Cluster = Annotated[Path | None, Option(metavar="FILE", help="Start the cluster that a TOML file describes.")]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
-Axes = Annotated[str | None, Option(help="The stored axes, as in zyx or yxc, if the file does not say.")]
-Channel = Annotated[str | None, Option(help="Keep these channels, by index or name, with commas between.")]
-Time = Annotated[int | None, Option(help="Keep one time point.")]
-Series = Annotated[str | None, Option(help="Which image of a file that holds several.")]
-VoxelSize = Annotated[
-    str | None, Option(help="Level 0's, in micrometres, as in 5,2,2 for z, y, x; or every level's, with + between.")
-]
 Storage = Annotated[
     list[str] | None,
     Option("--storage", metavar="KEY=VALUE", help="An option for URLs, such as endpoint_url=URL. May repeat."),
@@ -60,24 +56,53 @@ def storage_options(pairs: list[str] | None) -> dict[str, Any] | None:
     return {key: text if key in ("key", "secret", "token") else _value(text) for key, text in split} or None
 
 
-def opened(
-    path: str,
-    axes: str | None = None,
-    channel: str | None = None,
-    time: int | None = None,
-    series: str | None = None,
-    voxel_size: str | None = None,
-    storage: list[str] | None = None,
-) -> Image:
-    from cascade_dask.readers import open_image
+@dataclass(frozen=True)
+class Opening:
+    """How to open an image. In a command, the parameter `opening` stands for an option for each field."""
 
-    sizes: Any = [comma_list(part) for part in re.split(r"(?<![eE])\+", voxel_size)] if voxel_size else [None]
-    return open_image(
-        path,
-        axes=axes,
-        channel=comma_list(channel),
-        time=time,
-        series=series,
-        voxel_size=sizes if len(sizes) > 1 else sizes[0],
-        storage_options=storage_options(storage),
-    )
+    axes: Annotated[str | None, Option(help="The stored axes, as in zyx or yxc, if the file does not say.")] = None
+    channel: Annotated[str | None, Option(help="Use these channels, by index or name, with commas between.")] = None
+    time: Annotated[int | None, Option(help="Keep one time point.")] = None
+    series: Annotated[str | None, Option(help="Which image of a file that holds several.")] = None
+    voxel_size: Annotated[
+        str | None,
+        Option(help="Level 0's, in micrometres, as in 5,2,2 for z, y, x; or every level's, with + between."),
+    ] = None
+    storage: Storage = None
+
+    @property
+    def storage_options(self) -> dict[str, Any] | None:
+        return storage_options(self.storage)
+
+    def open(self, path: str) -> Image:
+        from cascade_dask.readers import open_image
+
+        sizes: Any = [comma_list(part or None) for part in re.split(r"(?<![eE])\+", self.voxel_size or "")]
+        return open_image(
+            path,
+            axes=self.axes,
+            channel=comma_list(self.channel),
+            time=self.time,
+            series=self.series,
+            voxel_size=sizes if len(sizes) > 1 else sizes[0],
+            storage_options=self.storage_options,
+        )
+
+
+AS_STORED = Opening()
+
+
+def spread(command: Callable[..., None]) -> Callable[..., None]:
+    """`command` as Typer must see it, with the fields of `Opening` in place of `opening`."""
+    own, fields = (inspect.signature(item, eval_str=True).parameters for item in (command, Opening))
+    if "opening" not in own:
+        return command
+
+    def called(**values: Any) -> None:
+        opening = Opening(**{name: values.pop(name) for name in fields})
+        command(opening=opening, **values)
+
+    parameters = [item for name in own for item in (fields.values() if name == "opening" else [own[name]])]
+    called.__name__, called.__doc__ = command.__name__, command.__doc__
+    called.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return called

@@ -7,12 +7,7 @@ def plan(
     image: o.ImagePath,
     dense: o.Dense = False,
     region: o.Region = None,
-    axes: o.Axes = None,
-    channel: o.Channel = None,
-    time: o.Time = None,
-    series: o.Series = None,
-    voxel_size: o.VoxelSize = None,
-    storage: o.Storage = None,
+    opening: o.Opening = o.AS_STORED,
     as_json: o.Json = False,
 ) -> None:
     """Check a recipe against an image, and show what a run would do."""
@@ -24,7 +19,7 @@ def plan(
     import cascade_dask as cd
 
     cascade = cd.load_cascade(recipe)
-    found = o.opened(image, axes, channel, time, series, voxel_size, storage)
+    found = opening.open(image)
     with redirect_stdout(sys.stderr):  # Detectors run in this process, and may print.
         forecast = cd.plan(cascade.dense() if dense else cascade, found, region=region)
     if as_json:

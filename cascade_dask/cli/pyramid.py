@@ -14,25 +14,20 @@ def pyramid(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the pyramid in the output folder.")] = False,
     workers: o.Workers = None,
     scheduler: o.Scheduler = None,
-    axes: o.Axes = None,
-    channel: o.Channel = None,
-    time: o.Time = None,
-    series: o.Series = None,
-    voxel_size: o.VoxelSize = None,
-    storage: o.Storage = None,
+    opening: o.Opening = o.AS_STORED,
     as_json: o.Json = False,
 ) -> None:
     """Write an image as a sharded OME-Zarr pyramid. The same command resumes it."""
     import cascade_dask as cd
 
     written = cd.write_pyramid(
-        o.opened(image, axes, channel, time, series, voxel_size, storage),
+        opening.open(image),
         out,
         method=method,
         levels=levels,
         client=scheduler,
         workers=workers,
         overwrite=overwrite,
-        storage_options=o.storage_options(storage),
+        storage_options=opening.storage_options,
     )
     show_image(written, as_json)

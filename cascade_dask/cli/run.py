@@ -12,7 +12,6 @@ from cascade_dask.notebook import recall_text
 from cascade_dask.results import names
 
 if TYPE_CHECKING:
-    from cascade_dask.image import Image
     from cascade_dask.results.cohort import Cohort
     from cascade_dask.results.result import Result
 
@@ -34,12 +33,7 @@ def run(
     scheduler: o.Scheduler = None,
     cluster: o.Cluster = None,
     device: o.Device = "auto",
-    axes: o.Axes = None,
-    channel: o.Channel = None,
-    time: o.Time = None,
-    series: o.Series = None,
-    voxel_size: o.VoxelSize = None,
-    storage: o.Storage = None,
+    opening: o.Opening = o.AS_STORED,
     as_json: o.Json = False,
 ) -> None:
     """Run a recipe on an image, or on a cohort of them. The same command resumes it."""
@@ -52,19 +46,16 @@ def run(
         raise InputError("--dense runs no gate, and --recall tunes or learns one. Give one of them.")
     options: dict[str, Any] = {"recall": recall, "region": region, "max_blocks": max_blocks, "overwrite": overwrite}
     options |= {"client": scheduler, "cluster": cluster, "workers": workers, "device": device}
-    options["storage_options"] = o.storage_options(storage)
-
-    def opener(path: str) -> Image:
-        return o.opened(path, axes, channel, time, series, voxel_size, storage)
-
+    options["storage_options"] = opening.storage_options
     if len(images) > 1 or is_listing(images[0]):
         if until is not None:
             raise InputError("--until shows the mask of one image; give one")
         _show_cohort(
-            cd.run_cohort(cascade, images if len(images) > 1 else images[0], out, opener=opener, **options), as_json
+            cd.run_cohort(cascade, images if len(images) > 1 else images[0], out, opener=opening.open, **options),
+            as_json,
         )
         return
-    result = cd.run(cascade, opener(images[0]), out, until=until, **options)
+    result = cd.run(cascade, opening.open(images[0]), out, until=until, **options)
     if not result.finished:
         _show_stop(result, as_json)
     elif as_json:

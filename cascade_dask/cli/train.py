@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,12 +40,7 @@ def train(
     shrink: Annotated[int | None, Option(help="SSD: how much frames are reduced; by default, to suit cells.")] = None,
     no_pretrained: Annotated[bool, Option("--no-pretrained", help="Download no pretrained weights.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier training in the folder.")] = False,
-    axes: o.Axes = None,
-    channel: Annotated[str | None, Option(help="Train on these channels; the recipe records them.")] = None,
-    time: o.Time = None,
-    series: o.Series = None,
-    voxel_size: o.VoxelSize = None,
-    storage: o.Storage = None,
+    opening: o.Opening = o.AS_STORED,
     as_json: o.Json = False,
 ) -> None:
     """Train a detector for each level from one set of labels, and write a recipe."""
@@ -54,14 +50,15 @@ def train(
 
     # An SSD's frames can be many files, which it opens itself.
     is_ssd = kind.strip().lower() == "ssd"
-    frames: dict[str, Any] = {"axes": axes, "time": time, "series": series, "voxel_size": o.comma_list(voxel_size)}
+    layout = {key: getattr(opening, key) for key in ("axes", "time", "series", "voxel_size")}
+    frames: dict[str, Any] = layout | {"voxel_size": o.comma_list(opening.voxel_size)}
     trained = cd.train(
         kind,
-        image if is_ssd else o.opened(image, axes, None, time, series, voxel_size, storage),
+        image if is_ssd else replace(opening, channel=None).open(image),
         labels,
         out,
         levels=o.comma_list(levels),
-        channel=o.comma_list(channel),
+        channel=o.comma_list(opening.channel),
         background=background,
         label=label,
         diameter=o.comma_list(diameter),
@@ -69,7 +66,7 @@ def train(
         holdout=holdout,
         seed=seed,
         overwrite=overwrite,
-        storage_options=o.storage_options(storage) if "://" in labels or is_ssd else None,
+        storage_options=opening.storage_options if "://" in labels or is_ssd else None,
         trees=trees,
         scales=o.comma_list(scales),
         ndim=ndim,
@@ -96,7 +93,7 @@ def train(
         rates = [rate(voxels[key]) for key in ("recall", "precision", "f1")]
         rows.append([*settings, *rates, f"{objects['matched']:,} of {objects['true']:,}"])
     print_table(["level", "threshold", "min_size", "voxel recall", "precision", "F1", "objects found"], rows)
-    given = {"--axes": axes, "--time": time, "--series": series, "--voxel-size": voxel_size}
-    flags = [str(part) for pair in given.items() if pair[1] is not None for part in pair]
+    given = [(f"--{key.replace('_', '-')}", str(value)) for key, value in layout.items() if value is not None]
+    flags = [part for pair in given for part in pair]
     command = ["cascade-dask", "run", str(Path(out, trained.recipe.name)), redact(image), *flags, "-o", "found"]
     print(f"\nTo run it: {shlex.join(command)}")

@@ -10,9 +10,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from cascade_dask.delimited import cell_numbers, text_cells
 from cascade_dask.errors import InputError, blame
 from cascade_dask.evaluation.frame_files import frame_files
-from cascade_dask.evaluation.points import cell_numbers, is_table, text_cells
+from cascade_dask.evaluation.points import is_table
 from cascade_dask.image import Array
 
 _FRAME = ("filename", "file", "imagepath", "path", "imagename", "image", "frame", "imageid", "t", "time")

@@ -15,12 +15,12 @@ from cascade_dask.components import Raster
 from cascade_dask.errors import InputError, RunError, blame
 from cascade_dask.evaluation.compare_boxes import by_boxes
 from cascade_dask.evaluation.label_image import Census, filled_tiles, open_labels, tile_shape
-from cascade_dask.evaluation.layers import Layer, holders
+from cascade_dask.evaluation.layers import Layer
 from cascade_dask.evaluation.overlaps import Overlaps, overlaps
 from cascade_dask.evaluation.points import is_table, read_points
 from cascade_dask.evaluation.rates import Blocks, Rates, rates
 from cascade_dask.evaluation.scores import Score, most_pairs
-from cascade_dask.geometry import Box, Grid, Ints, Level, by_value, map_bounds, map_box
+from cascade_dask.geometry import Box, Grid, Ints, Level, by_value, holders, map_bounds, map_box
 from cascade_dask.image import Array, Image
 from cascade_dask.planning.region import own_coordinates, parse_region
 from cascade_dask.results import names

@@ -5,15 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cascade_dask.evaluation.label_image import read_labels, stored_tiles, tile_shape
-from cascade_dask.geometry import Box, Grid, Ints, Level, map_bounds, map_box
+from cascade_dask.geometry import Box, Grid, Ints, Level, holders, map_bounds, map_box
 from cascade_dask.image import Array, Image
-
-
-def holders(voxels: Array, axis: int, source: Level, target: Level) -> Ints:
-    """The voxel of `target` that holds the centre of each voxel of `source`, along one axis."""
-    centres = (voxels + 0.5) * source.factors[axis] + source.offset[axis]
-    place = np.floor((centres - target.offset[axis]) / target.factors[axis])
-    return np.asarray(np.clip(place, 0, target.shape[axis] - 1), np.int64)
 
 
 @dataclass(frozen=True)

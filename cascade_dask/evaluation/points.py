@@ -1,27 +1,22 @@
 """Tables of points: delimited text, Parquet, or the XML of ImageJ's Cell Counter."""
 
-import csv
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
 
+from cascade_dask.delimited import cell_numbers, text_cells
 from cascade_dask.errors import InputError, blame
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".parquet", ".xml")
-_SEPARATORS = ",;\t| "
-_HEADER_WITHIN_LINES = 100
 _NAME = re.compile(r"(?:marker|centroid|position)?([tzyx])(?:px|pixels?|voxels?)?|(?:axis|centroid)(\d)")
-_SUMMARIES = {"total", "totals", "sum", "mean", "average", "median", "sd", "min", "max", "count"}
-_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
 def is_table(source: Any) -> bool:
@@ -105,71 +100,8 @@ def _no_header(name: str, needed: list[str]) -> InputError:
     )
 
 
-def _rows(lines: Sequence[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row's last line number and its cells."""
-    if separator == " ":
-        lines = [line.strip() for line in lines]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    return ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-
-
 def _text(text: str, name: str, axes: tuple[str, ...], needed: list[str]) -> dict[str, Array]:
     found = text_cells(text, name, lambda cells: _header(cells, name, axes, needed))
     if found is None:
         raise _no_header(name, needed)
     return dict(zip(found[0], cell_numbers(found[1], name, found[0]).T, strict=True))
-
-
-def text_cells(
-    text: str, name: str, columns_in: Callable[[list[str]], dict[str, int] | None]
-) -> tuple[list[str], list[tuple[int, list[str]]]] | None:
-    """The columns that `columns_in` finds in the header, and each row's line number and cells in those columns."""
-    lines = text.split("\n")
-    # The last header above the data wins, since a title such as "x y z of cells" can pass for one.
-    found = None
-    for number, line in enumerate(lines[:_HEADER_WITHIN_LINES], 1):
-        for separator in _SEPARATORS:
-            header = next(_rows([line], separator))[1]
-            if places := columns_in(header):
-                found = number, separator, header, places
-                break
-        else:
-            if found and any(character.isdigit() for character in line):
-                break
-    if found is None:
-        return None
-    start, separator, header, places = found
-    kept = []
-    for number, row in _rows(lines[start:], separator):
-        cells, where = [row[p] if p < len(row) else "" for p in places.values()], f"{name}, line {start + number}"
-        is_remark = any(row) and row[0].startswith("#")
-        if not any(row) or row == header or (is_remark and not any(cell[:1].isdigit() for cell in cells)):
-            continue
-        if is_remark or _SUMMARIES.intersection(cell.lower().rstrip(":") for cell in row[:2]):
-            raise InputError(f"{where} starts with {row[0] or row[1]!r}, so it may not be data. Correct or delete it.")
-        if any(row[len(header) :]) or (separator == " " and len(row) < len(header)):
-            raise InputError(f"{where} has {len(row)} cells, but the header has {len(header)}")
-        kept.append((start + number, cells))
-    return list(places), kept
-
-
-def cell_numbers(rows: list[tuple[int, list[str]]], name: str, axes: list[str]) -> Array:
-    commas = [(line, cell) for line, cells in rows for cell in cells if "," in cell]
-    if commas and (
-        all(_THOUSANDS.fullmatch(cell) for _, cell in commas) or any("." in "".join(cells) for _, cells in rows)
-    ):
-        raise InputError(
-            f"{name}, line {commas[0][0]}: the comma in {commas[0][1]!r} could mark decimals or thousands. "
-            "Write numbers with a decimal point and no other marks."
-        )
-    values = np.full((len(rows), len(axes)), np.nan)
-    for index, (_, cells) in enumerate(rows):
-        for column, cell in enumerate(cells):
-            with suppress(ValueError):
-                values[index, column] = float(cell.replace(",", "."))
-    for index, column in np.argwhere(~np.isfinite(values)):
-        line, cells = rows[index]
-        raise InputError(
-            f"{name}, line {line}: {axes[column]} is {cells[column]!r}, but must be a number. Correct or delete it."
-        )
-    return values

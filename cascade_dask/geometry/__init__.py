@@ -2,7 +2,7 @@
 
 from cascade_dask.geometry.box import Box, Ints, Shape
 from cascade_dask.geometry.grid import Grid
-from cascade_dask.geometry.levels import Level, factor_between, map_bounds, map_box
+from cascade_dask.geometry.levels import Level, factor_between, holders, map_bounds, map_box
 from cascade_dask.geometry.ragged import by_value, expand, reduce_spans
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "by_value",
     "expand",
     "factor_between",
+    "holders",
     "map_bounds",
     "map_box",
     "reduce_spans",

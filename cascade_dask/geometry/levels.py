@@ -51,3 +51,10 @@ def map_bounds(lo: Ints, hi: Ints, source: Level, target: Level) -> tuple[Ints, 
 
 def map_box(box: Box, source: Level, target: Level) -> Box:
     return Box.between(*map_bounds(np.array(box.lo), np.array(box.hi), source, target))
+
+
+def holders(voxels: Ints, axis: int, source: Level, target: Level) -> Ints:
+    """The voxel of `target` that holds the centre of each voxel of `source`, along one axis."""
+    centres = (voxels + 0.5) * source.factors[axis] + source.offset[axis]
+    place = np.floor((centres - target.offset[axis]) / target.factors[axis])
+    return np.asarray(np.clip(place, 0, target.shape[axis] - 1), np.int64)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from cascade_dask.delimited import text_cells
 from cascade_dask.errors import InputError, blame, redact
-from cascade_dask.evaluation.points import text_cells
 from cascade_dask.image import Image
 
 MAX_IMAGES = 100_000

@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from cascade_dask.detectors.base import View
-from cascade_dask.evaluation.layers import holders
-from cascade_dask.geometry import Box, Shape
+from cascade_dask.geometry import Box, Shape, holders
 from cascade_dask.image import Array
 
 # In this order, so that the maximum over a coarse voxel keeps the smallest object.
