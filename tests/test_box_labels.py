@@ -40,6 +40,9 @@ def test_stacks_and_data_frames(rows):
     stack = np.stack(MASKS)
     same_rows(read(stack, stack), rows)
     same_rows(read(stack, (stack > 0).astype(np.uint8), axes="tyx"), rows)
+    white = (stack > 0).astype(np.uint8) * 255
+    white[tuple(np.argwhere(white)[0])] = 128  # A soft brush leaves grey at the edges.
+    same_rows(read(stack, white, axes="tyx"), rows)
     same_rows(read(stack, pd.DataFrame(rows, columns=["t", "y_min", "x_min", "y_max", "x_max"]), axes="tyx"), rows)
     same_rows(read(stack, pd.DataFrame(rows, columns=["z", "top", "left", "bottom", "right"])), rows)
     with pytest.raises(InputError, match="whole planes"):

@@ -11,7 +11,7 @@ import numpy as np
 from cascade_dask.errors import CascadeWarning, InputError
 from cascade_dask.evaluation.box_formats import Listed
 from cascade_dask.evaluation.frame_files import find_frames, frame_files, pair_files
-from cascade_dask.evaluation.label_image import is_binary, open_labels, read_labels
+from cascade_dask.evaluation.label_image import Census, open_labels, read_labels
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 
@@ -125,7 +125,7 @@ def instance_masks(
 ) -> Iterator[tuple[Shape, Array]]:
     """For each labelled frame, its place and its `ndim` last axes, with the cells numbered from 1 without gaps.
 
-    A mask with one value has a cell for each connected component.
+    A plain mask has a cell for each connected component.
     """
     from skimage.measure import label
 
@@ -133,8 +133,9 @@ def instance_masks(
     if math.prod(stack.shape[lead:]) > MAX_MASK_VOXELS:
         raise InputError(f"a mask of shape {stack.shape[lead:]} is past the limit of {MAX_MASK_VOXELS:.1e} voxels")
     for at, values in _masks(source, stack, lead, storage_options):
-        distinct = np.unique(values[values != 0])
-        yield at, label(values != 0) if is_binary(distinct.tolist()) else np.searchsorted(distinct, values, "right")
+        census = Census()
+        census.add(Box.of(values.shape), values)
+        yield at, label(values != 0) if census.is_mask else np.searchsorted(sorted(census.values), values, "right")
 
 
 def _masks(source: Any, stack: Stack, lead: int, options: Mapping[str, Any] | None) -> Iterator[tuple[Shape, Array]]:

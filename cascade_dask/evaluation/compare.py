@@ -25,7 +25,7 @@ from cascade_dask.image import Array, Image
 from cascade_dask.planning.region import own_coordinates, parse_region
 from cascade_dask.results import names
 from cascade_dask.results.folder import Folder
-from cascade_dask.results.result import Result, open_result
+from cascade_dask.results.result import Result, as_result
 from cascade_dask.runtime.progress import open_progress
 
 _MAX_SEARCH_VOXELS = 2**22
@@ -77,7 +77,7 @@ def evaluate(
     With `dense`, the dense run of a cascade, the detectors' rates are set beside the theory. A `truth` that is itself
     a dense run serves as both, but cannot show the last stage's errors.
     """
-    result = result if isinstance(result, Result) else open_result(result, storage_options=storage_options)
+    result = as_result(result, storage_options)
     image, found = _scanned(result)
     base = image.levels[0]
     box = parse_region(result.summary["region"] if region is None else region, image)
@@ -85,7 +85,7 @@ def evaluate(
     with open_progress(progress) as shown, blame(f"the run in {result.path} cannot be scored", RunError):
         shown.start("scoring", "points" if is_table(truth) else "tiles")
         if isinstance(truth, str | os.PathLike) and not is_table(truth) and _holds_run(truth, storage_options):
-            truth = open_result(truth, storage_options=storage_options)
+            truth = as_result(truth, storage_options)
         if boxed := None if tolerance else by_boxes(result, truth, inside, iou, storage_options):
             meaning, objects, merged, voxels = boxed[0], boxed[1], 0, None
         elif is_table(truth):
@@ -157,7 +157,7 @@ def _layer(truth: Any, image: Image, level: Level, region: Box, options: Mapping
 
 
 def _rates(result: Result, truth: Any, dense: Any, region: Box, options: Mapping[str, Any] | None) -> Rates:
-    dense = dense if isinstance(dense, Result) else open_result(dense, storage_options=options)
+    dense = as_result(dense, options)
     stages = result.summary["stages"]
     if len(stages) == 1 or len(dense.summary["stages"]) > 1:
         raise InputError(f"rates need a cascade in {result.path} and a run of its last stage alone in {dense.path}")
@@ -225,7 +225,7 @@ def _by_points(
     offsets = offsets[np.square(offsets / np.maximum(reach, 1e-9)).sum(1) <= 1 + 1e-9]
 
     def places(voxels: Ints) -> Ints:
-        return np.stack([holders(along, a, base, found.level) for a, along in enumerate(voxels.T)], 1)
+        return holders(voxels, base, found.level)
 
     tiles = Grid(found.level.shape, tile_shape(found.labels.levels[0].chunks, found.level.shape))
     pairs: list[tuple[int, int]] = []

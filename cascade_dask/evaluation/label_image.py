@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,11 +46,6 @@ def _open(source: Any, axes: tuple[str, ...], options: dict[str, Any]) -> Image:
     return open_image(source, axes=axes, **options)
 
 
-def is_binary(values: Collection[int]) -> bool:
-    """Whether the values other than 0 all mean "object". Stacks that mix 1-bit and 8-bit planes hold two."""
-    return len(values) <= 1 or set(values) == {1, 255}
-
-
 class Census:
     """The values other than 0 in a label image, gathered tile by tile."""
 
@@ -76,7 +71,7 @@ class Census:
         if len(self.values) <= 1 or max(self.values) != 255:
             return len(self.values) <= 1
         commonest = [counts.most_common(1)[0] for counts in self.planes.values()]
-        plain = sum(count for value, count in commonest if is_binary({value, 255}))
+        plain = sum(count for value, count in commonest if value in (1, 255))  # Stacks can mix 1-bit and 8-bit planes.
         return plain >= _PLAIN_SHARE * sum(counts.total() for counts in self.planes.values())
 
 

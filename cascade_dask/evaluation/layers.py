@@ -21,7 +21,7 @@ class Layer:
         """The label under the centre of each voxel in a box of `grid`."""
         if grid.shape == self.level.shape:
             return read_labels(self.labels, box)
-        places = [holders(np.arange(*span), a, grid, self.level) for a, span in enumerate(zip(*box, strict=True))]
+        places = [holders(np.arange(*span), grid, self.level, a) for a, span in enumerate(zip(*box, strict=True))]
         held = Box.between((along[0] for along in places), (along[-1] + 1 for along in places))
         values = read_labels(self.labels, held)
         for axis, along in enumerate(places):

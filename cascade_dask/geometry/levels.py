@@ -53,8 +53,11 @@ def map_box(box: Box, source: Level, target: Level) -> Box:
     return Box.between(*map_bounds(np.array(box.lo), np.array(box.hi), source, target))
 
 
-def holders(voxels: Ints, axis: int, source: Level, target: Level) -> Ints:
-    """The voxel of `target` that holds the centre of each voxel of `source`, along one axis."""
-    centres = (voxels + 0.5) * source.factors[axis] + source.offset[axis]
-    place = np.floor((centres - target.offset[axis]) / target.factors[axis])
-    return np.asarray(np.clip(place, 0, target.shape[axis] - 1), np.int64)
+def holders(voxels: Ints, source: Level, target: Level, axis: int | slice = slice(None)) -> Ints:
+    """The voxel of `target` that holds the centre of each voxel of `source`, or else the nearest.
+
+    `voxels` are rows of indices, or places along one `axis`.
+    """
+    shift = np.subtract(source.offset, target.offset)[axis]
+    place = ((voxels + 0.5) * np.array(source.factors)[axis] + shift) / np.array(target.factors)[axis]
+    return np.asarray(np.minimum(np.maximum(place, 0), np.array(target.shape)[axis] - 1), np.int64)

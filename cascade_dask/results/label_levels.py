@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cascade_dask.geometry import Box, Grid, Ints, Level, by_value, reduce_spans
+from cascade_dask.geometry import Box, Grid, Level, by_value, holders, reduce_spans
 from cascade_dask.image import Array, Image
 from cascade_dask.results.sparse_reading import stored_chunks
 from cascade_dask.results.sparse_zarr import SparseZarr, chunk_for
@@ -41,18 +41,11 @@ def rungs(labels: SparseZarr, image: Image, index: int) -> list[Rung]:
     return found
 
 
-def _parents(points: Ints, fine: Level, coarse: Level, axis: int | slice = slice(None)) -> Ints:
-    """The coarse voxel that holds the centre of each fine one, or else the nearest."""
-    shift = np.subtract(fine.offset, coarse.offset)[axis]
-    place = ((points + 0.5) * np.array(fine.factors)[axis] + shift) / np.array(coarse.factors)[axis]
-    return np.asarray(np.minimum(np.maximum(place, 0), np.array(coarse.shape)[axis] - 1), np.int64)
-
-
 def families(fine: Rung, coarse: Rung, shards: Sequence[int]) -> list[tuple[int, list[int]]]:
     """Each coarse shard that lies over some of these fine ones, with those."""
     ids = np.array(shards, np.int64)
     lo, hi = fine.array.shards.bounds(ids)
-    first, last = (_parents(corner, fine.level, coarse.level) for corner in (lo, hi - 1))
+    first, last = (holders(corner, fine.level, coarse.level) for corner in (lo, hi - 1))
     rows, cells = coarse.array.shards.met(first, last + 1)
     return [(shard, ids[rows[members]].tolist()) for shard, members in by_value(coarse.array.shards.ids(cells))]
 
@@ -79,7 +72,7 @@ def write_family(fine: Rung, coarse: Rung, shard: int, children: Sequence[int]) 
 
 def _reduced(box: Box, voxels: Array, fine: Level, coarse: Level) -> tuple[Box, Array]:
     for axis in range(voxels.ndim):
-        parents = _parents(np.arange(box.lo[axis], box.hi[axis]), fine, coarse, axis)
+        parents = holders(np.arange(box.lo[axis], box.hi[axis]), fine, coarse, axis)
         wanted = np.arange(parents[0], parents[-1] + 1)
         lo, hi = np.searchsorted(parents, wanted), np.searchsorted(parents, wanted, "right")
         if (hi - lo != 1).any():

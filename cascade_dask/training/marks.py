@@ -48,7 +48,7 @@ def any_cells(region: Box, cell: Shape, seed: int) -> set[Shape]:
 
 def parents(voxels: Array, axis: int, view: View) -> Array:
     """The voxel of the view's level that holds the centre of each level-0 voxel, along one axis."""
-    return holders(voxels, axis, view.image.levels[0], view.level)
+    return holders(voxels, view.image.levels[0], view.level, axis)
 
 
 def parent_box(box: Box, view: View) -> Box:
