@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cascade_dask.readers import open_image
     from cascade_dask.recipe import load_cascade, save_cascade
     from cascade_dask.report.write import write_report
+    from cascade_dask.results.cohort import Cohort, open_cohort
     from cascade_dask.results.result import Result, open_result
     from cascade_dask.results.status import status
     from cascade_dask.runtime.forecast import plan
@@ -28,6 +29,7 @@ __all__ = [
     "Cascade",
     "CascadeError",
     "CascadeWarning",
+    "Cohort",
     "Image",
     "Result",
     "Stage",
@@ -36,6 +38,7 @@ __all__ = [
     "evaluate",
     "export_objects",
     "load_cascade",
+    "open_cohort",
     "open_image",
     "open_result",
     "plan",
@@ -54,6 +57,7 @@ _HOMES = {
     "Cascade": "planning.cascade",
     "CascadeError": "errors",
     "CascadeWarning": "errors",
+    "Cohort": "results.cohort",
     "Image": "image",
     "Result": "results.result",
     "Stage": "planning.cascade",
@@ -61,6 +65,7 @@ _HOMES = {
     "evaluate": "evaluation.compare",
     "export_objects": "export.write",
     "load_cascade": "recipe",
+    "open_cohort": "results.cohort",
     "open_image": "readers",
     "open_result": "results.result",
     "plan": "runtime.forecast",

@@ -3,6 +3,7 @@
 import collections
 import csv
 import json
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -99,8 +100,10 @@ def test_another_recipe_is_refused_and_a_broken_one_overwrites_nothing(cohort, s
     pd.testing.assert_frame_equal(cohort(CASCADE, slides).objects, before)
     replaced = cohort(CASCADE.dense(), slides[:1], overwrite=True)
     assert set(replaced.objects["image"]) == {"a"}
-    with pytest.raises(InputError, match="holds no run"):
+    with pytest.raises(InputError, match="no image named 'c'"):
         replaced["c"]
+    with pytest.raises(InputError, match="holds no run"):
+        cd.open_result(f"{replaced.folder}/images/c")
     with pytest.raises(InputError, match="holds a cohort"):
         cd.open_result(replaced.folder.url)
 
@@ -109,6 +112,36 @@ def test_images_with_other_columns_share_one_table(cohort):
     images = {"flat": blobs((32, 32)), "deep": cd.open_image(blobs((8, 32, 32)), voxel_size=2)}
     table = cohort(CASCADE, images).objects
     assert table.groupby("image")["z_um"].count().to_dict() == {"flat": 0, "deep": (table["image"] == "deep").sum()}
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_a_cohort_opens_again_and_exports(cohort, slides, tmp_path, is_whole):
+    images = {"Zoë 1": slides[0], "007": slides[1]} | ({} if is_whole else {"lost": tmp_path / "lost.tif"})
+    counts = {name: reference(tifffile.imread(images[name]), 1000).max() for name in ("Zoë 1", "007")}
+    ran, out = cohort(CASCADE.dense(), images), tmp_path / "out"
+    opened = cd.open_cohort(out)
+    pd.testing.assert_frame_equal(opened.images.fillna(0), ran.images.fillna(0), check_dtype=False)
+    assert {name: result.count for name, result in opened.results()} == counts
+    done = cli("export", out, "--to", "csv", "-o", tmp_path / "all.csv")
+    assert (f"{sum(counts.values())} objects" in done.stdout, "lost" in done.stderr) == (True, not is_whole)
+    table = pd.read_csv(tmp_path / "all.csv", dtype={"image": str})
+    pd.testing.assert_frame_equal(table, ran.objects, check_dtype=False)
+    with warnings.catch_warnings(action="ignore"):
+        folder = cd.export_objects(opened, "qupath", tmp_path / "outlines")
+        assert {file.stem: len(json.loads(file.read_text())["features"]) for file in folder.iterdir()} == counts
+        (folder / "Zoë 1.geojson").unlink()
+        with pytest.raises(InputError, match=r"007\.geojson exists"):
+            cd.export_objects(out, "qupath", folder)
+        assert len(list(folder.iterdir())) == 1
+        view = json.loads((cd.export_objects(out, "neuroglancer", tmp_path / "view") / "Zoë 1/state.json").read_text())
+        assert view["layers"][-1]["source"] == "precomputed://http://127.0.0.1:9000/Zo%C3%AB%201/boxes"
+        for to, path, message in [("qupath", "all.geojson", "needs a folder"), ("csv", "out/images.csv", "belongs")]:
+            with pytest.raises(InputError, match=message):
+                cd.export_objects(out, to, tmp_path / path, overwrite=True)
+    (out / "images.csv").unlink()
+    (out / "summary.json").unlink(missing_ok=True)
+    with pytest.raises(InputError, match="unfinished"):
+        cd.open_cohort(out)
 
 
 def test_names(tmp_path):

@@ -222,7 +222,7 @@ def test_nothing_is_overwritten_unasked_and_bad_input_is_told(of_kind, tmp_path,
     ]:
         with pytest.raises(InputError, match=why):
             cd.export_objects(result, to, path, **options)
-    monkeypatch.setitem(write._FORMATS, "qupath", (*write._FORMATS["qupath"][:3], 3))
+    monkeypatch.setitem(write._FORMATS, "qupath", write._FORMATS["qupath"]._replace(most=3))
     with pytest.raises(InputError, match="past the limit of 3"):
         cd.export_objects(result, "qupath", tmp_path / "a.json")
     assert [path.name for path in tmp_path.rglob("*")] == ["mine", "thesis.tex"]

@@ -296,3 +296,18 @@ def test_notebooks_show_short_tables(of_kind, client, tmp_path):
     case, result = of_kind("time")
     marks = result.plot(time=2).axes[0].collections[-2].get_offsets()
     assert len(marks) == len(np.unique(case.truth[2])) - 1
+
+
+def test_a_cohorts_page_leads_to_each_images(show, client, tmp_path):
+    np.save(tmp_path / "a.npy", np.eye(40, dtype=np.uint16) * 2000)
+    images = {"Zoë #1": tmp_path / "a.npy", "lost": tmp_path / "<b>.tif"}
+    cohort = cd.run_cohort(cd.Cascade(STAGES[1:]), images, tmp_path / "out", client=client, progress=False)
+    for again in (False, True):
+        if again:
+            (tmp_path / "out/report.html").unlink()
+            assert cli("report", tmp_path / "out").returncode == 0
+        tab = show(cohort)
+        assert tab.title() == "1 object in 1 image"
+        assert "<b>.tif" in tab.inner_text("#images")
+        tab.click("#images a")
+        assert tab.inner_text("h1") == "1 object in a.npy"

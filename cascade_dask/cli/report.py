@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -19,12 +19,15 @@ def report(
 ) -> None:
     """Draw a run's report.html again, reading more of the image than the run did."""
     import cascade_dask as cd
+    from cascade_dask.results.cohort import as_output
 
     if image and no_image:
         raise InputError("--image names an image, and --no-image leaves it out. Give one of them.")
     options = o.storage_options(storage)
-    result = cd.open_result(out, storage_options=options)
-    found = False if no_image else result.open_image(image, options)
+    result = as_output(out, options)
+    found: Any = False if no_image else image
+    if isinstance(result, cd.Result) and not no_image:
+        found = result.open_image(image, options)
     written = cd.write_report(result, path, image=found, time=time, overwrite=overwrite)
     if as_json:
         print_json({"path": written})

@@ -114,7 +114,7 @@ def _show_cohort(cohort: Cohort, as_json: bool) -> None:
     else:
         rows = [[row["image"], row["status"], row.get("objects"), recall_text(row)] for row in cohort.rows]
         print_table(["image", "status", "objects", "audited recall (95%)"], rows)
-        print(f"\nWritten to {cohort.folder}: images.csv and objects.parquet")
+        print(f"\nWritten to {cohort.folder}: report.html, images.csv and objects.parquet")
     if cohort.failed:
         reasons = "".join(f"\n  {name}: {error}" for name, error in cohort.failed.items())
         raise RunError(f"{len(cohort.failed)} of {len(cohort.rows)} images failed:{reasons}")

@@ -19,7 +19,6 @@ from cascade_dask.results.digest import position_columns, positions
 from cascade_dask.results.result import Result
 from cascade_dask.results.table_reading import join_rows
 
-URL = "http://127.0.0.1:9000"
 STATE = "state.json"
 _SECONDS = {"nanosecond": 1e-9, "microsecond": 1e-6, "millisecond": 1e-3, "second": 1, "minute": 60, "hour": 3600}
 _METADATA = ("zarr.json", ".zattrs", ".zarray", "info", "attributes.json")
@@ -34,7 +33,7 @@ def is_ours(item: Path) -> bool:
     return (item.parent / "points/info").is_file() and item.name in (STATE, "points", "boxes")
 
 
-def write_viewer(result: Result, folder: Path, url: str = URL) -> None:
+def write_viewer(result: Result, folder: Path, url: str) -> None:
     """Coordinates are in level-0 voxels from the zero of the image's own space, with x first."""
     if not url.startswith(_SCHEMES) or redact(url) != url:
         raise InputError(f"url is {url}, but must begin with {', '.join(_SCHEMES)} and hold no password or query")

@@ -1,5 +1,6 @@
 """CSV: the table as it is, or as a layer of points for napari."""
 
+import codecs
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,14 +9,25 @@ import pyarrow as pa
 from pyarrow import csv
 
 from cascade_dask.export.rows import batches, measures
+from cascade_dask.results import names
+from cascade_dask.results.cohort import Cohort
 from cascade_dask.results.digest import positions
 from cascade_dask.results.result import Result
 from cascade_dask.results.table import as_arrow
-from cascade_dask.results.table_reading import Rows
+from cascade_dask.results.table_reading import Rows, part_names, read_part
 
 
 def write_csv(result: Result, path: Path) -> None:
     _write(path, batches(result))
+
+
+def write_cohort_csv(cohort: Cohort, path: Path) -> None:
+    """With a byte-order mark, without which Excel garbles the names of images."""
+    with pa.OSFile(str(path), "wb") as file:
+        file.write(codecs.BOM_UTF8)
+        for number, part in enumerate(part_names(cohort.folder, names.OBJECTS)):
+            table = pa.Table.from_pandas(read_part(cohort.folder, part), preserve_index=False)
+            csv.write_csv(table, file, csv.WriteOptions(include_header=not number))
 
 
 def write_points(result: Result, path: Path, physical: bool = False) -> None:

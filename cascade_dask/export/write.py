@@ -1,27 +1,45 @@
-"""Chooses the format, and puts the export in place whole or not at all."""
+"""Chooses the format, and puts each export in place whole or not at all."""
 
 import os
 import tempfile
+import warnings
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from cascade_dask import checks
-from cascade_dask.errors import InputError, blame
-from cascade_dask.results.result import Result, as_result
+from cascade_dask.errors import CascadeWarning, InputError, blame
+from cascade_dask.results.cohort import Cohort, as_output
+from cascade_dask.results.result import Result
+from cascade_dask.results.surroundings import free_place
 
-# Each format's module and function, the suffixes by which its tool knows it, and the most objects that it takes.
+URL = "http://127.0.0.1:9000"
+
+
+class _Format(NamedTuple):
+    """`suffixes` are those by which its tool knows it, if it `needs_suffix`. It takes `most` objects at most."""
+
+    writer: str
+    suffixes: tuple[str, ...]
+    needs_suffix: bool = False
+    most: int | None = None
+
+
 _FORMATS = {
-    "csv": ("tables", "write_csv", (), None),
-    "napari": ("tables", "write_points", (".csv",), None),
-    "qupath": ("qupath", "write_outlines", (".geojson", ".json"), 10**7),
-    "neuroglancer": ("neuroglancer", "write_viewer", (), 5 * 10**7),
-    "coco": ("coco", "write_boxes", (), None),
+    "csv": _Format("tables.write_csv", (".csv",)),
+    "napari": _Format("tables.write_points", (".csv",), True),
+    "qupath": _Format("qupath.write_outlines", (".geojson", ".json"), True, 10**7),
+    "neuroglancer": _Format("neuroglancer.write_viewer", ("",), most=5 * 10**7),
+    "coco": _Format("coco.write_boxes", (".json",)),
 }
+_Job = tuple[Path, Callable[[Path], None]]
 
 
 def export_objects(
-    result: Result | str | os.PathLike[str],
+    result: Result | Cohort | str | os.PathLike[str],
     to: str,
     path: str | os.PathLike[str],
     *,
@@ -33,30 +51,72 @@ def export_objects(
 
     `path` is a local file, or for Neuroglancer a folder, which will be served at `url`. `physical` puts napari's
     points in the image's own units, as an OME-Zarr reader shows it, and not in voxels.
+
+    A cohort gives one "csv" file with the column `image`. For the other formats `path` is a folder, which gets an
+    export for each image, named after it.
     """
-    result, to = as_result(result), checks.choice("the format", to, _FORMATS)
-    module, function, suffixes, most = _FORMATS[to]
-    options: dict[str, Any] = {}
+    found, to = as_output(result), checks.choice("the format", to, _FORMATS)
+    options: dict[str, Any] = {"url": URL} if to == "neuroglancer" else {}
     for key, value, owner in (("physical", checks.flag("physical", physical), "napari"), ("url", url, "neuroglancer")):
         if value and to != owner:
             raise InputError(f"{key} (--{key}) belongs to the format {owner}, and this is {to}. Leave it out.")
         options |= {key: value} if value else {}
-    if most and (count := result.summary["objects"]) > most:
-        raise InputError(f"the run has {count:,} objects, past the limit of {most:,} for {to}. Run it on a region.")
-    folder, name = result.beside(path, overwrite)
-    target = Path(folder.url, name)
-    if suffixes and target.suffix.lower() not in suffixes:
-        raise InputError(f"the output is {name}, but {to} opens only a file whose name ends in {' or '.join(suffixes)}")
-    write = getattr(import_module(f"{__package__}.{module}"), function)
-    with blame(f"{target} cannot be written"):
+    if isinstance(found, Result):
+        jobs = [_job(found, to, path, options, overwrite)]
+    else:
+        jobs = _cohort_jobs(found, to, path, options, overwrite)
+    for target, _ in jobs:
         _require_same_kind(target, to)
+    for target, write in jobs:
+        _put(target, write)
+    return jobs[0][0].parent if isinstance(found, Cohort) and to != "csv" else jobs[0][0]
+
+
+def _job(result: Result, to: str, path: str | os.PathLike[str], options: dict[str, Any], overwrite: bool) -> _Job:
+    kind = _FORMATS[to]
+    if kind.most and (count := result.summary["objects"]) > kind.most:
+        raise InputError(
+            f"the run has {count:,} objects, past the limit of {kind.most:,} for {to}. Run it on a region."
+        )
+    target = result.beside(path, overwrite)
+    if kind.needs_suffix and target.suffix.lower() not in kind.suffixes:
+        endings = " or ".join(kind.suffixes)
+        raise InputError(f"the output is {target.name}, but {to} opens only a file whose name ends in {endings}")
+    module, function = kind.writer.split(".")
+    return target, partial(getattr(import_module(f"{__package__}.{module}"), function), result, **options)
+
+
+def _cohort_jobs(
+    cohort: Cohort, to: str, path: str | os.PathLike[str], options: dict[str, Any], overwrite: bool
+) -> list[_Job]:
+    if not cohort.finished:
+        raise InputError(f"no image of the cohort in {cohort.folder} has finished, so there is nothing to export")
+    locations = [row["location"] for row in cohort.rows]
+    target = free_place(path, cohort.folder, locations, overwrite or to != "csv")
+    if cohort.failed:
+        text = f"These images failed, and are left out of the export: {', '.join(cohort.failed)}."
+        warnings.warn(text, CascadeWarning, stacklevel=3)
+    if to == "csv":
+        from cascade_dask.export.tables import write_cohort_csv
+
+        return [(target, partial(write_cohort_csv, cohort))]
+    if target.is_file() or target.suffix.lower() in {*_FORMATS[to].suffixes} - {""}:
+        raise InputError(f"the output is {target.name}, but a cohort needs a folder, for one {to} export an image")
+    jobs = []
+    for name, result in cohort.results():
+        own = {"url": f"{options['url'].rstrip('/')}/{quote(name)}"} if "url" in options else options
+        jobs.append(_job(result, to, target / f"{name}{_FORMATS[to].suffixes[0]}", own, overwrite))
+    return jobs
+
+
+def _put(target: Path, write: Callable[[Path], None]) -> None:
+    with blame(f"{target} cannot be written"):
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{name}-", dir=target.parent) as scratch:
-            write(result, Path(scratch, "new"), **options)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
+            write(Path(scratch, "new"))
             if target.is_dir():
                 target.rename(Path(scratch, "old"))
             Path(scratch, "new").replace(target)
-    return target
 
 
 def _require_same_kind(target: Path, to: str) -> None:

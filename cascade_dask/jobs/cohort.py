@@ -18,6 +18,7 @@ from cascade_dask.jobs.listing import named_images
 from cascade_dask.jobs.single import Request
 from cascade_dask.planning.cascade import Cascade
 from cascade_dask.readers import open_image
+from cascade_dask.report.write import report_after_run
 from cascade_dask.results import names, summary
 from cascade_dask.results.claim import Claim, claim
 from cascade_dask.results.cohort import Cohort
@@ -83,10 +84,11 @@ def run_cohort(
         cohort = Cohort(folder, rows)
         runner.begin()
         cohort.write()
+        report_after_run(cohort)
         if cohort.failed:
             overall.fail(f"these images failed: {', '.join(cohort.failed)}")
         else:
-            totals = {"objects": sum(row["objects"] for row in rows), "seconds": round(time.monotonic() - started, 3)}
+            totals = {"objects": cohort.count, "seconds": round(time.monotonic() - started, 3)}
             folder.write_json(names.SUMMARY, {"format_version": names.FORMAT_VERSION, **totals, "images": rows})
     return cohort
 
@@ -113,7 +115,7 @@ class _Runner:
         folder = self.claim.folder
         if self.claim.has_begun:
             return
-        for name in (names.SUMMARY, names.IMAGES_TABLE):
+        for name in (names.SUMMARY, names.IMAGES_TABLE, names.REPORT):
             folder.remove(name)
         for image in folder.names(names.IMAGES) if self.claim.is_new else ():
             inner = folder.inside(f"{names.IMAGES}/{image}")

@@ -1,34 +1,39 @@
-"""Fills the page's template."""
+"""Fills the pages' templates."""
 
 import functools
 import json
 import math
-from importlib.resources import files
 from typing import Any
 
 import jinja2
 import numpy as np
 
 from cascade_dask.drawing import overview
-from cascade_dask.notebook import cell_text, duration
+from cascade_dask.notebook import cell_text, duration, recall_text
 from cascade_dask.report import shapes
 from cascade_dask.report.gallery import CloseUp, Gallery
+from cascade_dask.results.cohort import Cohort
 from cascade_dask.results.digest import EXTREMES, Digest
 from cascade_dask.results.overview import Scene
 from cascade_dask.results.table_reading import take_rows
 
-_MOST_RECIPE = 20_000
+_MOST_RECIPE, _MOST_IMAGES = 20_000, 5000
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined, optimized=False
+        loader=jinja2.PackageLoader(str(__package__), ""),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        optimized=False,
     )
-    helpers = (shapes.data_url, shapes.rectangles, shapes.dots, shapes.outline, shapes.figure, duration)
+    helpers = (shapes.data_url, shapes.rectangles, shapes.dots, shapes.outline, shapes.figure, duration, recall_text)
     environment.filters |= {helper.__name__: helper for helper in helpers} | {"text": cell_text}
     environment.globals |= {"GROUND": overview.GROUND, "OBJECT": overview.OBJECT, "MISSED": overview.MISSED}
-    return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    return environment
 
 
 def page(scene: Scene, notes: list[str], time: int | None = None) -> str:
@@ -65,7 +70,15 @@ def page(scene: Scene, notes: list[str], time: int | None = None) -> str:
         "is_whole": objects.is_whole,
         "recipe": json.dumps(summary["recipe"], indent=2, ensure_ascii=False)[:_MOST_RECIPE],
     }
-    return _template().render(context)
+    return _templates().get_template("page.html").render(context)
+
+
+def cohort_page(cohort: Cohort) -> str:
+    """A row an image, with a link to its own page."""
+    rows = cohort.rows[:_MOST_IMAGES]
+    counts = {"finished": len(cohort.finished), "failed": len(cohort.failed)}
+    most = max(1, *(row.get("objects", 0) for row in rows))
+    return _templates().get_template("cohort.html").render(cohort=cohort, rows=rows, most=most, **counts)
 
 
 def _groups(gallery: Gallery, objects: Digest) -> list[tuple[str, list[CloseUp]]]:

@@ -7,11 +7,13 @@ from typing import Any
 
 from cascade_dask.errors import CascadeWarning, InputError, RunError, blame, cause
 from cascade_dask.results import names
-from cascade_dask.results.result import Result, as_result
+from cascade_dask.results.cohort import Cohort, as_output
+from cascade_dask.results.folder import Folder
+from cascade_dask.results.result import Result
 
 
 def write_report(
-    result: Result | str | os.PathLike[str],
+    result: Result | Cohort | str | os.PathLike[str],
     path: str | os.PathLike[str] | None = None,
     *,
     image: Any = None,
@@ -22,20 +24,36 @@ def write_report(
 
     It replaces the folder's own report.html, unless `path` names another file. `image` is the run's image, if that
     has moved or was an array, or False to leave it out. `time` is the overview's time point.
-    """
-    from cascade_dask.report.page import page
 
-    result = as_result(result)
-    folder, name = (result.folder, names.REPORT) if path is None else result.beside(path, overwrite)
+    Of a cohort, every image's page is drawn again, and the page that lists them.
+    """
+    from cascade_dask.report.page import cohort_page, page
+
+    result = as_output(result)
+    if isinstance(result, Cohort):
+        if path is not None or image not in (None, False):
+            raise InputError(
+                f"{result.folder} holds a cohort, whose pages stay in its folder and each have their own image. "
+                f"Give one of the runs in {names.IMAGES}."
+            )
+        for _, one in result.results():
+            write_report(one, image=image, time=time)
+        return _write(result.folder, names.REPORT, cohort_page(result))
+    target = None if path is None else result.beside(path, overwrite)
+    folder, name = (result.folder, names.REPORT) if target is None else (Folder.of(target.parent), target.name)
     scene = result.scene(image)
     with blame(f"the report on {result.folder} cannot be drawn", RunError):
-        content = page(scene, [], time).encode(errors="replace")
+        content = page(scene, [], time)
+    return _write(folder, name, content)
+
+
+def _write(folder: Folder, name: str, content: str) -> str:
     with blame(f"{folder}/{name} cannot be written", InputError):
-        folder.write(name, content)
+        folder.write(name, content.encode(errors="replace"), durable=False)
     return f"{folder}/{name}"
 
 
-def report_after_run(result: Result) -> None:
+def report_after_run(result: Result | Cohort) -> None:
     """The run's own report, which reads little and nothing that was skipped. It never raises."""
     try:
         _attempt(result, None, [])
@@ -50,8 +68,8 @@ def report_after_run(result: Result) -> None:
         )
 
 
-def _attempt(result: Result, image: Any, notes: list[str]) -> None:
-    from cascade_dask.report.page import page
+def _attempt(result: Result | Cohort, image: Any, notes: list[str]) -> None:
+    from cascade_dask.report.page import cohort_page, page
 
-    content = page(result.scene(image, frugal=True), notes)
-    result.folder.write(names.REPORT, content.encode(errors="replace"), durable=False)
+    content = cohort_page(result) if isinstance(result, Cohort) else page(result.scene(image, frugal=True), notes)
+    _write(result.folder, names.REPORT, content)

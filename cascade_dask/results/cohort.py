@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import csv
 import io
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from cascade_dask import checks
+from cascade_dask.errors import InputError, blame
 from cascade_dask.notebook import html_table, recall_text
 from cascade_dask.results import names
 from cascade_dask.results.folder import Folder
-from cascade_dask.results.result import Result
+from cascade_dask.results.result import Result, as_result, read_identity
 from cascade_dask.results.table_reading import part_names, read_part, read_table
 
 if TYPE_CHECKING:
     import pandas
 
-_COLUMNS = ("image", "status", "objects", "recall", "recall_low", "recall_high", "seconds", "location", "error")
+_NUMBERS = {"objects": int, **dict.fromkeys(("recall", "recall_low", "recall_high", "seconds"), float)}
+_COLUMNS = ("image", "status", *_NUMBERS, "location", "error")
 _PART_ROWS = 2**19
 _SHOWN = 20
 
 
 class Cohort:
-    """What `run_cohort` returns. `cohort[name]` is one image's result."""
+    """What `run_cohort` returns and `open_cohort` opens. `cohort[name]` is one image's result."""
 
     def __init__(self, folder: Folder, rows: Sequence[dict[str, Any]]) -> None:
         self.folder, self.rows = folder, list(rows)
@@ -38,12 +42,36 @@ class Cohort:
         return html_table(title, ["image", "status", "objects", "audited recall (95%)"], rows, more)
 
     def __getitem__(self, name: str) -> Result:
+        if name in self.failed:
+            raise InputError(f"{name} has no result, as it failed: {self.failed[name]}")
+        if name not in (known := self.finished):
+            raise InputError(f"the cohort has no image named {name!r}. {checks.nearest(str(name), known[:1000])}")
+        return self._result(name)
+
+    def results(self) -> Iterator[tuple[str, Result]]:
+        """The name and the result of each finished image."""
+        return ((name, self._result(name)) for name in self.finished)
+
+    def _result(self, name: str) -> Result:
         return Result(self.folder.inside(f"{names.IMAGES}/{name}"))
+
+    @property
+    def path(self) -> str:
+        return str(self.folder)
+
+    @property
+    def finished(self) -> list[str]:
+        return [row["image"] for row in self.rows if row["status"] == "finished"]
 
     @property
     def failed(self) -> dict[str, str]:
         """Why each image that failed did."""
         return {row["image"]: row["error"] for row in self.rows if row["status"] == "failed"}
+
+    @property
+    def count(self) -> int:
+        """The number of objects in all finished images."""
+        return sum(row.get("objects", 0) for row in self.rows)
 
     @property
     def images(self) -> pandas.DataFrame:
@@ -58,15 +86,15 @@ class Cohort:
         return read_table(self.folder, names.OBJECTS)
 
     def write(self) -> None:
-        """Write the table of images, and that of objects."""
+        """Write the table of objects, and then that of images, which says that every image was tried."""
+        self.folder.remove(names.OBJECTS)
+        if self.finished:
+            self._combine(self.finished)
         text = io.StringIO()
         writer = csv.DictWriter(text, _COLUMNS)
         writer.writeheader()
         writer.writerows({key: _as_text(value) for key, value in row.items()} for row in self.rows)
         self.folder.write(names.IMAGES_TABLE, text.getvalue().encode("utf-8-sig"))
-        self.folder.remove(names.OBJECTS)
-        if finished := [row["image"] for row in self.rows if row["status"] == "finished"]:
-            self._combine(finished)
 
     def _combine(self, images: list[str]) -> None:
         """In parts of bounded size, which all have the columns of every image."""
@@ -91,6 +119,28 @@ class Cohort:
                 pq.write_table(pa.concat_tables(held, promote_options="permissive"), sink, compression="zstd")
                 self.folder.write(f"{names.OBJECTS}/part-{number:06d}.parquet", sink.getvalue().to_pybytes())
                 held, number = [empty], number + 1
+
+
+def open_cohort(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> Cohort:
+    """Open the output folder of a cohort whose images have all been tried."""
+    folder = Folder.of(path, storage_options)
+    if "cohort" not in read_identity(folder):
+        raise InputError(f"{folder} holds the run of one image. Open it with open_result.")
+    if summary := folder.read_json(names.SUMMARY):
+        return Cohort(folder, summary["images"])
+    if names.IMAGES_TABLE not in folder.names():
+        raise InputError(f"the cohort in {folder} is unfinished. Run the same command again to resume it.")
+    fs, table = folder.locate(names.IMAGES_TABLE)
+    with blame(f"{folder}/{names.IMAGES_TABLE} is not as the run wrote it; the same command writes it again"):
+        rows = list(csv.DictReader(io.StringIO(fs.cat_file(table).decode("utf-8-sig"))))
+        return Cohort(folder, [{key: _NUMBERS.get(key, str)(row[key]) for key in _COLUMNS if row[key]} for row in rows])
+
+
+def as_output(output: Any, storage_options: Mapping[str, Any] | None = None) -> Result | Cohort:
+    """A finished result or a cohort, from itself or from its folder."""
+    if isinstance(output, str | os.PathLike) and "cohort" in read_identity(Folder.of(output, storage_options)):
+        return open_cohort(output, storage_options=storage_options)
+    return output if isinstance(output, Cohort) else as_result(output, storage_options)
 
 
 def _as_text(value: Any) -> Any:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,21 +39,31 @@ class _Examined(Source):
         return np.isin(self.source.read(box, channels), (Reason.FLAGGED, Reason.FOLLOWED, Reason.SAMPLED))
 
 
+def read_identity(folder: Folder) -> dict[str, Any]:
+    """What the run or the cohort in a folder is known by."""
+    with blame(f"{folder} cannot be read"):
+        run = folder.read_json(names.RUN)
+    if not isinstance(run, dict) or "identity" not in run:
+        raise InputError(f"{folder} holds no run")
+    if run["format_version"] > names.FORMAT_VERSION:
+        raise InputError(f"{folder} has format {run['format_version']}, which needs a newer cascade-dask")
+    return dict(run["identity"])
+
+
 class Result:
     """What `run` returns and `open_result` opens. Of a run stopped by `until`, only the masks can be read."""
 
     def __init__(self, folder: Folder, image: Image | None = None) -> None:
         self.folder, self._image = folder, image
+        self._identity = read_identity(folder)
+        if "cohort" in self._identity:
+            raise InputError(
+                f"{folder} holds a cohort. Give one of the runs in its folder {names.IMAGES}, or in Python open them "
+                "all with open_cohort."
+            )
         with blame(f"{folder} cannot be read"):
-            run, self._summary = folder.read_json(names.RUN), folder.read_json(names.SUMMARY)
-        if not isinstance(run, dict) or "identity" not in run:
-            raise InputError(f"{folder} holds no run")
-        if run["format_version"] > names.FORMAT_VERSION:
-            raise InputError(f"{folder} has format {run['format_version']}, which needs a newer cascade-dask")
-        if "cohort" in run["identity"]:
-            raise InputError(f"{folder} holds a cohort. Open one of the runs in its folder {names.IMAGES}.")
-        self.axes: tuple[str, ...] = tuple(run["identity"]["image"]["axes"])
-        self._identity = run["identity"]
+            self._summary = folder.read_json(names.SUMMARY)
+        self.axes: tuple[str, ...] = tuple(self._identity["image"]["axes"])
 
     def __repr__(self) -> str:
         state = f"{self.summary['objects']:,} objects" if self.finished else "unfinished"
@@ -96,9 +107,9 @@ class Result:
         options = (self._summary or {}).get("image", {}).get("options", {})
         return reopen(self.layout, source, options, storage_options or self.folder.options)
 
-    def beside(self, path: str | os.PathLike[str], overwrite: bool) -> tuple[Folder, str]:
-        """The folder and the name for something made from this result, which must spare the run and its image."""
-        return free_place(path, self.folder, self.layout.location, overwrite)
+    def beside(self, path: str | os.PathLike[str], overwrite: bool) -> Path:
+        """The place for something made from this result, which must spare the run and its image."""
+        return free_place(path, self.folder, [self.layout.location], overwrite)
 
     @property
     def path(self) -> str:
@@ -113,6 +124,11 @@ class Result:
         """The content of summary.json."""
         self.require_finished()
         return dict(self._summary)
+
+    @property
+    def count(self) -> int:
+        """The number of objects, without reading their table."""
+        return int(self.summary["objects"])
 
     @property
     def stop(self) -> dict[str, Any]:
@@ -187,10 +203,10 @@ def open_result(
     return result
 
 
-def as_result(result: Result | str | os.PathLike[str]) -> Result:
+def as_result(result: Any, storage_options: Mapping[str, Any] | None = None) -> Result:
     """A finished result, from itself or from its folder."""
     if not isinstance(result, Result | str | os.PathLike):
         raise InputError(f"the result is a {type(result).__name__}, but must be a Result or one run's output folder")
-    result = result if isinstance(result, Result) else Result(Folder.of(result))
-    result.require_finished()
-    return result
+    found = result if isinstance(result, Result) else Result(Folder.of(result, storage_options))
+    found.require_finished()
+    return found

@@ -1,7 +1,7 @@
 """What lies outside a result: the image that it came from, and the places where files made from it may go."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -44,15 +44,16 @@ def _kind(image: Image) -> str:
     return f"{''.join(image.axes)} with {image.channels} × {image.dtype} and levels of {shapes}"
 
 
-def free_place(path: str | os.PathLike[str], run: Folder, location: str, overwrite: bool) -> tuple[Folder, str]:
-    """The folder and the name of `path`, which must be local, apart from a run's files and its image, and free."""
+def free_place(path: str | os.PathLike[str], run: Folder, locations: Sequence[str], overwrite: bool) -> Path:
+    """`path` made absolute. It must be local, apart from a run's files and from the images at `locations`, and free."""
     if "://" in os.fspath(path):
         raise InputError(f"the output is {redact(os.fspath(path))}, but must be a path on this machine")
     target = Path(path).expanduser().resolve()
-    owned = [f"{run.url}/{name}" for name in (*names.PRODUCTS, names.RUN)]
-    for kept in (Path(os.path.realpath(item)) for item in (*location.split(LEVEL_SEPARATOR), *owned)):
+    owned = [f"{run.url}/{name}" for name in (*names.PRODUCTS, names.RUN, names.IMAGES, names.IMAGES_TABLE)]
+    inputs = [level for location in locations for level in location.split(LEVEL_SEPARATOR)]
+    for kept in (Path(os.path.realpath(item)) for item in (*inputs, *owned)):
         if target.is_relative_to(kept):
             raise InputError(f"the output {target} would change {kept}, which belongs to the run. Give another path.")
     if target.exists() and not overwrite:
         raise InputError(f"{target} exists. Give another path, or overwrite (--overwrite) to replace it.")
-    return Folder.of(target.parent), target.name
+    return target
