@@ -58,6 +58,38 @@ def test_a_small_audit_is_seeded_finds_near_misses_and_says_that_it_is_wide(run)
     assert wider["recall_high"] - wider["recall_low"] < 0.1 < audit["recall_high"] - audit["recall_low"]
 
 
+def tallied(block):
+    state.calls += block.shape == (8, 8)
+    return block
+
+
+@pytest.mark.parametrize("dies_in", [None, "Audit.__init__", "write_mask"])
+def test_a_finished_run_gets_a_larger_audit_and_nothing_else_runs(run, monkeypatch, dies_in):
+    state.calls, levels = 0, half_blind()
+    stages = [cascade().stages[0], cd.Stage(tallied, block=8, halo=0)]
+    fresh, first = run(stages, levels, audit=2), run(stages, levels)
+    if dies_in:
+        with monkeypatch.context() as patch, pytest.raises(cd.CascadeError, match="division"):
+            patch.setattr(f"cascade_dask.runtime.audit.{dies_in}", lambda *_: 1 / 0)
+            run(stages, levels, first.path, audit=2)
+        assert cd.open_result(first.path, unfinished=True).finished == (dies_in != "write_mask")
+    state.calls = 0
+    # One that was stopped while it replaced files is completed, whatever is asked then.
+    larger = run(stages, levels, first.path, audit=None if dies_in == "write_mask" else 2)
+    audit = larger.summary["audit"]
+    assert state.calls <= 6 + (audit["blocks"] + audit["blocks_followed"]) * (dies_in != "write_mask")
+    assert audit | {"seconds": 0} == fresh.summary["audit"] | {"seconds": 0}
+    assert (larger.summary["recipe"], larger.folder.names()) == (fresh.summary["recipe"], fresh.folder.names())
+    np.testing.assert_array_equal(larger.reasons[1], fresh.reasons[1])
+    pd.testing.assert_frame_equal(larger.missed, fresh.missed)
+    assert run(stages, levels, first.path).summary == larger.summary
+
+
+def test_a_run_without_an_audit_can_get_one(run):
+    first = run(cascade(audit=0), half_blind())
+    assert run(cascade(audit=100), half_blind(), first.path).summary["audit"]["recall_high"] == 0.5
+
+
 def test_a_gate_that_flags_nothing_is_not_certified(run):
     audit = run(cascade(threshold=255), half_blind()).summary["audit"]
     assert (audit["blocks"], audit["recall_low"]) == (3, 0)

@@ -24,6 +24,9 @@ def run(
     ],
     out: Annotated[str, Option("--out", "-o", help="The output folder, local or a URL.")],
     recall: Annotated[float | None, Option(help="Calibrate first, to find this share of the dense objects.")] = None,
+    audit: Annotated[
+        float | None, Option(help="Check this many skipped blocks for each one run. A finished run can get more.")
+    ] = None,
     dense: o.Dense = False,
     region: o.Region = None,
     until: Annotated[int | None, Option(metavar="STAGE", help="Stop after this gate; the first is 0.")] = None,
@@ -44,8 +47,8 @@ def run(
     cascade = cascade.dense() if dense else cascade
     if dense and recall is not None:
         raise InputError("--dense runs no gate, and --recall tunes or learns one. Give one of them.")
-    options: dict[str, Any] = {"recall": recall, "region": region, "max_blocks": max_blocks, "overwrite": overwrite}
-    options |= {"client": scheduler, "cluster": cluster, "workers": workers, "device": device}
+    options: dict[str, Any] = {"recall": recall, "audit": audit, "region": region, "max_blocks": max_blocks}
+    options |= {"overwrite": overwrite, "client": scheduler, "cluster": cluster, "workers": workers, "device": device}
     options["storage_options"] = opening.storage_options
     if len(images) > 1 or is_listing(images[0]):
         if until is not None:

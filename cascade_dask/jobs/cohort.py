@@ -39,6 +39,7 @@ def run_cohort(
     *,
     opener: Callable[[Any], Image] = open_image,
     recall: float | None = None,
+    audit: float | None = None,
     client: Any = None,
     cluster: str | os.PathLike[str] | None = None,
     workers: int | None = None,
@@ -56,7 +57,7 @@ def run_cohort(
     The other options are those of `run`.
     """
     started, named, folder = time.monotonic(), named_images(images), Folder.of(out, storage_options)
-    request = Request(cascade, recall, region, None, max_blocks)
+    request = Request(cascade.audited(audit), recall, region, None, max_blocks)
     identity = {"cohort": True, **summary.recipe_identity(cascade), "region": repr(region), "recall": recall}
     paths = [os.fspath(image) for image in named.values() if isinstance(image, str | os.PathLike)]
     with ExitStack() as stack:

@@ -41,6 +41,7 @@ def run(
     out: str | os.PathLike[str],
     *,
     recall: float | None = None,
+    audit: float | None = None,
     client: Any = None,
     cluster: str | os.PathLike[str] | None = None,
     workers: int | None = None,
@@ -54,15 +55,16 @@ def run(
 ) -> Result:
     """Run `cascade` on `image`, or anything that `open_image` takes, into the folder `out`. Run it again to resume.
 
-    `recall` calibrates first, tuning the gates or learning one. `client` is a Dask client or a scheduler's address,
-    and `cluster` a file that describes one to start; with neither, `workers` local processes start and stop.
+    `recall` calibrates first, tuning the gates or learning one. `audit` replaces the cascade's; on a finished run, a
+    larger one runs the audit alone. `client` is a Dask client or a scheduler's address, and `cluster` a file that
+    describes one to start; with neither, `workers` local processes start and stop.
     `device` is "auto", "cpu" or "cuda". `region` is in level-0 voxels, as "z=0:64,y=0:2048" or {"z": (0, 64)}; the
     objects that touch it are reported whole. `until` stops after the gate of that index, with the next stage's
     mask written. `max_blocks` fails the run, resumably, if a stage needs more. `overwrite` replaces a run in `out`.
     `storage_options` are those of `out`.
     """
     session = Session.checked(open_image(image), cascade, device)
-    request = Request(cascade, recall, region, until, max_blocks, overwrite)
+    request = Request(session.cascade.audited(audit), recall, region, until, max_blocks, overwrite)
     with open_progress(progress) as shown:
         folder = Folder.of(out, storage_options)
         return request.run(session.image, folder, shown, lambda: open_pool(session, client, workers, cluster))

@@ -134,6 +134,10 @@ class Cascade:
         """The last stage alone, which runs on every block."""
         return dataclasses.replace(self, stages=self.stages[-1:], rule="footprint", calibration=None)
 
+    def audited(self, share: float | None) -> Cascade:
+        """This cascade with another `audit`, if one is given."""
+        return self if share is None else dataclasses.replace(self, audit=share)
+
     def settings(self) -> dict[str, Any]:
         """The content of a recipe."""
         values = {key: getattr(self, key) for key in CASCADE_KEYS}

@@ -16,6 +16,8 @@ from cascade_dask.results import names
 from cascade_dask.results.folder import Folder, to_json
 from cascade_dask.results.journal import Journal
 
+_ANY_AUDIT = {"audit": None}
+
 
 @dataclass
 class Claim:
@@ -30,10 +32,6 @@ class Claim:
     @property
     def is_new(self) -> bool:
         return self.run_id == self.token
-
-    @property
-    def is_finished(self) -> bool:
-        return not self.is_new and self.folder.read_json(names.SUMMARY) is not None
 
     @property
     def journal(self) -> Journal:
@@ -71,7 +69,12 @@ def claim(folder: Folder, identity: dict[str, Any], inputs: Sequence[str], overw
                 f"{folder} holds {', '.join(present[:3])}{', …' * (len(present) > 3)}, and no run. "
                 "Give a new or empty folder."
             )
-        if before and not overwrite and (changed := _difference(before["identity"], identity)):
+        # The audit changes no object, so one run can have any.
+        if (
+            before
+            and not overwrite
+            and (changed := _difference(before["identity"] | _ANY_AUDIT, identity | _ANY_AUDIT))
+        ):
             raise InputError(
                 f"{folder} holds another run: {changed}. Give a new folder, or overwrite (--overwrite) to replace it."
             )

@@ -9,6 +9,7 @@ REPORT = "report.html"
 LABELS = "labels.ome.zarr"
 OBJECTS = "objects.parquet"
 AUDIT = "audit.parquet"
+COVERAGE = "coverage.npz"
 CALIBRATION = "calibration.json"
 IMAGES = "images"
 IMAGES_TABLE = "images.csv"
@@ -18,7 +19,7 @@ STOP = f"{JOURNAL}/stop.json"
 STATUS = f"{JOURNAL}/status.json"
 WITNESSES = "witnesses.json"
 
-PRODUCTS = (SUMMARY, REPORT, LABELS, OBJECTS, AUDIT, CALIBRATION, MASKS, WITNESSES, JOURNAL)
+PRODUCTS = (SUMMARY, REPORT, LABELS, OBJECTS, AUDIT, COVERAGE, CALIBRATION, MASKS, WITNESSES, JOURNAL)
 """All that `overwrite` removes, in order."""
 
 

@@ -4,71 +4,99 @@ from __future__ import annotations
 
 import math
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cascade_dask.geometry import Ints
 from cascade_dask.planning import audit
 from cascade_dask.planning.blocks import BlockSet
+from cascade_dask.planning.layout import StagePlan
 from cascade_dask.results import names
+from cascade_dask.results.claim import Claim
+from cascade_dask.results.coverage import Coverage
+from cascade_dask.results.masks import Reason, write_mask
 from cascade_dask.runtime.merge import Tree
 from cascade_dask.runtime.progress import Progress
 from cascade_dask.runtime.stage import Scanned, testify
 
+if TYPE_CHECKING:
+    from cascade_dask.runtime.pool import Pool
 
-def run_audit(main: Scanned, tree: Tree, near: Ints, progress: Progress) -> tuple[dict[str, Any], BlockSet]:
-    """The summary's `audit`, and the blocks that it ran. `tree` is that of `main`, with its table written.
+
+class Audit:
+    """Making one runs its `share` of the last stage's work, and writes to the journal only.
 
     Following leaves no object half in the examined blocks, so every object found here was missed. Boxes are not
     followed, and the tree leaves out those that meet an examined block.
     """
-    started, pool, plan = time.monotonic(), main.pool, main.plan
-    cascade, work = pool.session.cascade, len(main.examined) - len(main.filled)
-    count = audit.budget(cascade.audit_share, work)
-    sample = audit.draw(plan, main.examined, near, count, cascade.seed)
-    progress.start("audit")
-    scanned = Scanned(pool, plan, main.journal.part("audit"), BlockSet(plan.tiling), apart_from=main.examined)
-    is_whole = scanned.explore(BlockSet.of(plan.tiling, sample.blocks), "sample", progress)
-    missed = Tree(pool, scanned, tree.claim)
-    members = missed.members(missed.write_table(names.AUDIT))
-    held = audit.shares(sample.blocks, members[plan.home.holds(plan.tiling.blocks.indices(members[:, 0]))])
-    bounds = audit.recall(tree.objects, missed.objects, sample.weights, held, tree.crowding)
-    figures: dict[str, Any] = {
-        "blocks": len(sample.blocks),
-        "blocks_followed": len(scanned.examined) - len(sample.blocks),
-        "blocks_skipped": sample.skipped,
-        "objects": tree.objects,
-        "missed_objects": missed.objects,
-        "missed_estimate": round(bounds.missed, 1),
-        "recall": bounds.estimate,
-        "recall_low": bounds.low,
-        "recall_high": bounds.high,
-        "notes": [],
-    }
-    if bounds.high - bounds.low > audit.WIDE:
-        needed = audit.blocks_to_narrow(tree.objects, bounds.missed, sample, tree.crowding)
-        figures["notes"].append(
-            f"The interval is wide, as it rests on {len(sample.blocks):,} of {sample.skipped:,} skipped blocks. About "
-            f"{needed:,} (audit = {_rounded_up(needed / max(work, 1)):g}) would narrow it to {audit.WIDE:g}."
-        )
-    if not is_whole:
-        figures["notes"].append("Some missed objects were too large to follow to their ends, so their rows are cut.")
-    if main.filled:
-        figures |= _check_accepted(main, count, cascade.seed)
-    figures["seconds"] = round(time.monotonic() - started, 3)
-    progress.finish(f"{len(sample.blocks):,} skipped blocks, {missed.objects:,} missed objects")
-    return figures, scanned.examined
+
+    def __init__(
+        self, pool: Pool, plan: StagePlan, held: Claim, coverage: Coverage, share: float, progress: Progress
+    ) -> None:
+        self.pool, self.plan, self.coverage, self.progress = pool, plan, coverage, progress
+        self._started, self._seed = time.monotonic(), pool.session.cascade.seed
+        count, covered = audit.budget(share, coverage.work), coverage.covered()
+        self.sample = audit.draw(plan, covered, coverage.near, count, self._seed)
+        progress.start("audit")
+        journal = held.journal.part(f"audit-{count}")
+        self.scanned = Scanned(pool, plan, journal, BlockSet(plan.tiling), apart_from=covered)
+        self.is_whole = self.scanned.explore(BlockSet.of(plan.tiling, self.sample.blocks), "sample", progress)
+        self.missed = Tree(pool, self.scanned, held)
+        self.accepted = self._check_accepted(count) if coverage.filled else {}
+
+    def write(self) -> dict[str, Any]:
+        """Write the missed objects and the last stage's mask. Gives the summary's `audit`."""
+        plan, sample, missed, coverage = self.plan, self.sample, self.missed, self.coverage
+        members = missed.members(missed.write_table(names.AUDIT))
+        blocks = coverage.blocks | {Reason.AUDITED: self.scanned.examined}
+        write_mask(missed.claim.folder, self.pool.session.image, plan, blocks)
+        held = audit.shares(sample.blocks, members[plan.home.holds(plan.tiling.blocks.indices(members[:, 0]))])
+        bounds = audit.recall(coverage.objects, missed.objects, sample.weights, held, coverage.crowding)
+        self.progress.finish(f"{len(sample.blocks):,} skipped blocks, {missed.objects:,} missed objects")
+        return {
+            "blocks": len(sample.blocks),
+            "blocks_followed": len(self.scanned.examined) - len(sample.blocks),
+            "blocks_skipped": sample.skipped,
+            "objects": coverage.objects,
+            "missed_objects": missed.objects,
+            "missed_estimate": round(bounds.missed, 1),
+            "recall": bounds.estimate,
+            "recall_low": bounds.low,
+            "recall_high": bounds.high,
+            "notes": self._notes(bounds),
+            **self.accepted,
+            "seconds": round(time.monotonic() - self._started, 3),
+        }
+
+    def _notes(self, bounds: audit.Recall) -> list[str]:
+        sample, coverage, notes = self.sample, self.coverage, []
+        if bounds.high - bounds.low > audit.WIDE:
+            needed = audit.blocks_to_narrow(coverage.objects, bounds.missed, sample, coverage.crowding)
+            share = _rounded_up(needed / max(coverage.work, 1))
+            notes.append(
+                f"The interval is wide, as it rests on {len(sample.blocks):,} of {sample.skipped:,} skipped blocks. "
+                f"About {needed:,} (audit = {share:g}) would narrow it to {audit.WIDE:g}. To run only those, repeat "
+                f"the command with --audit {share:g}."
+            )
+        if not self.is_whole:
+            notes.append("Some missed objects were too large to follow to their ends, so their rows are cut.")
+        return notes
+
+    def _check_accepted(self, count: int) -> dict[str, Any]:
+        """How much of a sample of the filled blocks the last stage itself calls foreground."""
+        filled = self.coverage.filled.ids()
+        blocks = np.random.default_rng(self._seed).choice(filled, min(count, len(filled)), replace=False)
+        witnesses = self.pool.map(testify, [(self.plan, block) for block in blocks.tolist()], self.scanned.gpu)
+        lo, hi = self.plan.tiling.blocks.bounds(blocks)
+        agreement = sum(witness.voxels for witness in witnesses) / int((hi - lo).prod(axis=1).sum())
+        return {"accepted_blocks": len(blocks), "accepted_agreement": agreement}
 
 
-def _check_accepted(main: Scanned, count: int, seed: int) -> dict[str, Any]:
-    """How much of a sample of the filled blocks the last stage itself calls foreground."""
-    filled = main.filled.ids()
-    blocks = np.random.default_rng(seed).choice(filled, min(count, len(filled)), replace=False)
-    witnesses = main.pool.map(testify, [(main.plan, block) for block in blocks.tolist()], main.gpu)
-    lo, hi = main.plan.tiling.blocks.bounds(blocks)
-    agreement = sum(witness.voxels for witness in witnesses) / int((hi - lo).prod(axis=1).sum())
-    return {"accepted_blocks": len(blocks), "accepted_agreement": agreement}
+def would_grow(done: dict[str, Any] | None, share: float, blocks_run: int) -> bool:
+    """Whether an audit of `share` samples more than the one that is `done`."""
+    if done is None:
+        return share > 0
+    return share > 0 and min(audit.budget(share, blocks_run), done["blocks_skipped"]) > done["blocks"]
 
 
 def _rounded_up(value: float) -> float:

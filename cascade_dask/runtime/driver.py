@@ -15,10 +15,11 @@ from cascade_dask.planning.hints import shuffled
 from cascade_dask.planning.layout import StagePlan, first_mask
 from cascade_dask.results import names, summary
 from cascade_dask.results.claim import Claim
+from cascade_dask.results.coverage import Coverage
 from cascade_dask.results.journal import Handover, Journal, Witness
 from cascade_dask.results.masks import Reason, write_mask
 from cascade_dask.runtime.absent import check_absent
-from cascade_dask.runtime.audit import run_audit
+from cascade_dask.runtime.audit import Audit, would_grow
 from cascade_dask.runtime.merge import Tree
 from cascade_dask.runtime.preflight import Preflight
 from cascade_dask.runtime.probe import Finding, probe_again
@@ -58,8 +59,8 @@ class Run:
 
     def go(self, until: int | None) -> None:
         folder = self.claim.folder
-        if self.claim.is_finished:
-            self._confirm_finished()
+        if not self.claim.is_new and (done := folder.read_json(names.SUMMARY) or folder.read_json(self._set_aside)):
+            self._revisit(done)
             return
         handover = self._prepare()
         for index in range(len(self.preflight.stages) - 1):
@@ -81,13 +82,35 @@ class Run:
         folder.write_json(names.SUMMARY, content)
         folder.remove(names.JOURNAL)
 
-    def _confirm_finished(self) -> None:
-        saved = self.claim.folder.read_json(names.WITNESSES)
-        preflight = Preflight.restored(self.pool, self.region, saved["findings"])
+    @property
+    def _set_aside(self) -> str:
+        """Where the summary waits while a larger audit replaces the files of the one before."""
+        return self.claim.journal.path(names.SUMMARY)
+
+    def _revisit(self, done: dict[str, Any]) -> None:
+        """Confirm that a finished run is this one, and enlarge its audit if that is asked for."""
+        folder, share = self.claim.folder, self.pool.session.cascade.audit_share
+        saved = folder.read_json(names.WITNESSES)
+        self.preflight = preflight = Preflight.restored(self.pool, self.region, saved["findings"])
         for plan, blocks in zip(preflight.plans, saved["blocks"], strict=True):
-            verify(self.pool, plan, (Witness(*block) for block in blocks), str(self.claim.folder))
+            verify(self.pool, plan, (Witness(*block) for block in blocks), str(folder))
         preflight.warn()
-        self.claim.folder.remove(names.JOURNAL)
+        if names.SUMMARY not in folder.names():
+            share = max(share, done["recipe"]["audit"])
+        if would_grow(done["audit"], share, done["stages"][-1]["blocks_run"]):
+            plan = preflight.plans[-1]
+            coverage = Coverage.read(folder, plan.tiling)
+            self.claim.begin()
+            audit = Audit(self.pool, plan, self.claim, coverage, share, self.progress)
+            done["recipe"]["audit"] = share
+            self.claim.confirm()
+            folder.write_json(self._set_aside, done)
+            for name in (names.SUMMARY, names.REPORT):
+                folder.remove(name)
+            done["audit"] = audit.write()
+            done["seconds"] = round(done["seconds"] + time.monotonic() - self.started, 3)
+            folder.write_json(names.SUMMARY, done)
+        folder.remove(names.JOURNAL)
 
     def _prepare(self) -> Handover:
         """Try every stage before anything is written, so that bad input costs nothing."""
@@ -143,12 +166,18 @@ class Run:
             Reason.ACCEPTED: filled,
         }
         self._end(scanned, tree, blocks)
-        audit = None
-        if self.pool.session.cascade.audit_share:
-            audit, blocks[Reason.AUDITED] = run_audit(scanned, tree, given.near, self.progress)
+        coverage, share = (
+            Coverage(blocks, given.near, tree.objects, tree.crowding),
+            self.pool.session.cascade.audit_share,
+        )
+        if index:
+            coverage.write(self.claim.folder)
+        audit = Audit(self.pool, scanned.plan, self.claim, coverage, share, self.progress) if share else None
         self.pool.release_gpus()
-        self._write_mask(scanned.plan, blocks)
-        return audit
+        if audit is None:
+            self._write_mask(scanned.plan, blocks)
+            return None
+        return audit.write()
 
     def _objects(self, index: int, journal: Journal, given: Handover) -> tuple[Scanned, Tree]:
         scanned = self._scan(index, journal, given)
