@@ -5,10 +5,12 @@ import pandas as pd
 import pytest
 from helpers import blobs, pyramid, reference, subset
 from scipy import ndimage
+from skimage.morphology import local_maxima, reconstruction
 from skimage.segmentation import relabel_sequential
 
 import cascade_dask as cd
 from cascade_dask.components import split
+from cascade_dask.components.peaks import lone_peaks
 from cascade_dask.detectors import Boxes, Intensity
 from cascade_dask.errors import InputError
 
@@ -93,3 +95,12 @@ def test_a_component_past_the_limit_stays_whole_and_is_told(run, monkeypatch):
 def test_a_wrong_split_is_refused(run, make, message):
     with pytest.raises(InputError, match=message):
         run(make(), np.zeros((9, 9), np.uint8))
+
+
+@pytest.mark.parametrize("shape", [(200,), (40, 50), (12, 14, 16)])
+def test_lone_peaks_are_those_that_survive_a_reconstruction(shape):
+    depth = np.pad(blobs(shape, sigma=1.2) // 20 / 50, 1)
+    steps = (np.argwhere(np.ones((3,) * depth.ndim)) - 1) @ depth.strides // depth.itemsize
+    tops = ndimage.label(local_maxima(reconstruction(0.92 * depth, depth)), np.ones((3,) * depth.ndim))
+    found = lone_peaks(depth.ravel(), steps[steps != 0], 0.01, 0.92)
+    assert sorted(tops[0].ravel()[found]) == list(range(1, tops[1] + 1))

@@ -1,12 +1,15 @@
 """Divides a component into the round objects that touch in it. The answer depends on its voxels alone."""
 
+import functools
+
 import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
-from skimage.morphology import local_maxima, reconstruction
 from skimage.segmentation import watershed
 
+from cascade_dask.components.peaks import lone_peaks
 from cascade_dask.components.pieces import Pieces
+from cascade_dask.components.raster import Raster
 from cascade_dask.geometry import Ints, by_value
 from cascade_dask.image import Array
 
@@ -56,7 +59,8 @@ def _parts(points: Ints, diameter: Array, connectivity: int) -> Ints | int:
     # A dark nucleus or a speck of noise leaves a hole, around which the distance would have several peaks.
     outside = ndimage.label(~mask)[0]
     depth = ndimage.distance_transform_edt(outside != outside.flat[0], 1 / diameter)
-    depth = ndimage.gaussian_filter(depth, np.maximum(_BLUR * diameter, 0.5), mode="constant", truncate=2.5)
+    for axis, size in enumerate(diameter.tolist()):
+        depth = ndimage.correlate1d(depth, _blur(size), axis, mode="constant")
     seeds = _seeds(depth, diameter)
     if len(seeds) < 2:
         return 0
@@ -68,14 +72,27 @@ def _parts(points: Ints, diameter: Array, connectivity: int) -> Ints | int:
 
 def _seeds(depth: Array, diameter: Array) -> Ints:
     """The peaks that are deep enough, have a neck between them and any deeper one, and lie far enough from it."""
-    peaks = np.argwhere((depth == ndimage.maximum_filter(depth, 3)) & (depth >= _LEAST_DEPTH))
-    if len(peaks) < 2 or np.linalg.norm(np.ptp(peaks, axis=0) / diameter) < _LEAST_APART:
-        return peaks[:1]
-    peaks = peaks[np.argsort(-depth[*peaks.T], kind="stable")]
-    tops = local_maxima(reconstruction(_NECK * depth, depth))
-    top, first = np.unique(ndimage.label(tops, np.ones((3,) * depth.ndim))[0][*peaks.T], return_index=True)
-    peaks = peaks[np.sort(first[top > 0])]
+    rimmed = np.zeros(np.add(depth.shape, 2))
+    rimmed[(slice(1, -1),) * depth.ndim] = depth
+    found = lone_peaks(rimmed.ravel(), _around(depth.ndim) @ rimmed.strides // rimmed.itemsize, _LEAST_DEPTH, _NECK)
+    if len(found) < 2:
+        return found
+    peaks = np.column_stack(np.unravel_index(found, rimmed.shape)) - 1
     kept = np.ones(len(peaks), bool)
     for deeper, other in sorted(KDTree(peaks / diameter).query_pairs(_LEAST_APART)):
         kept[other] &= ~kept[deeper]
     return np.asarray(peaks[kept])
+
+
+@functools.cache
+def _around(ndim: int) -> Ints:
+    return Raster((1,) * ndim, ndim, ndim).steps
+
+
+@functools.cache
+def _blur(diameter: float) -> Array:
+    """Kept, since making the weights takes longer than applying them to a cell."""
+    sigma = max(_BLUR * diameter, 0.5)
+    radius = int(2.5 * sigma + 0.5)
+    weights = np.exp(-0.5 / sigma**2 * np.arange(-radius, radius + 1) ** 2)
+    return np.asarray(weights / weights.sum())
