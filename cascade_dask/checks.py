@@ -74,6 +74,10 @@ def per_axis(key: str, value: Any, axes: tuple[str, ...], time: Any) -> tuple[An
     """
     values = listed(value)
     spatial = [name for name in axes if name != "t"]
+    if len(values) > 1 and isinstance(values[-1], str) and all(isinstance(v, Real) and v for v in values[:-1]):
+        raise InputError(
+            f"{key} has a unit on its last entry only, {values[-1]!r}. Write the unit on each, or on none."
+        )
     if len(values) == 1:
         values *= len(spatial)
     if len(values) == len(spatial):

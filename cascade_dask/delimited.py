@@ -26,7 +26,8 @@ def text_cells(
     for number, line in enumerate(lines[:_HEADER_WITHIN_LINES], 1):
         for separator in _SEPARATORS:
             header = next(_rows([line], separator))[1]
-            if places := columns_in(header):
+            # Spaces part the cells only of a line with no other separator; "Centroid X µm" is one name.
+            if (separator != " " or not re.search(r"[,;\t|]", line)) and (places := columns_in(header)):
                 found = number, separator, header, places
                 break
         else:

@@ -1,5 +1,6 @@
 """Short tables for notebooks, and the way that values are written in any table."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
@@ -19,9 +20,31 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.2g} s"
 
 
+def share_text(share: float) -> str:
+    """Three decimals, or as many as it takes not to look like 1."""
+    return f"{share:.{max(3, math.ceil(-math.log10(1 - share))) if share < 1 else 3}f}"
+
+
 def recall_text(audit: Mapping[str, Any]) -> str | None:
     """The estimate with its 95% interval, if there was an audit."""
-    return "{recall:.3f} ({recall_low:.3f} to {recall_high:.3f})".format(**audit) if audit.get("recall_high") else None
+    if audit.get("recall_high") is None:
+        return None
+    return "{} ({} to {})".format(*(share_text(audit[key]) for key in ("recall", "recall_low", "recall_high")))
+
+
+def audit_text(audit: Mapping[str, Any]) -> str:
+    """What an audit did and found. The interval comes first, since a small sample says little."""
+    if not audit["blocks_skipped"]:
+        return "No block was skipped that could hold an object, so none was missed."
+    missed = audit["missed_objects"]
+    found = f"{missed or 'no':{',' if missed else ''}} missed object{'s' * (missed > 1)} there"
+    found += f", which suggests about {audit['missed_estimate']:,.0f} in all" * (audit["missed_estimate"] > missed)
+    low, high, likely = (share_text(audit[key]) for key in ("recall_low", "recall_high", "recall"))
+    recall = likely if low == high else f"from {low} to {high} (95% interval), and estimated at {likely}"
+    return (
+        f"The last stage also ran on {audit['blocks']:,} of the {audit['blocks_skipped']:,} skipped blocks, and found "
+        f"{found}. Recall against a dense run is {recall}."
+    )
 
 
 def html_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]], notes: Iterable[str] = ()) -> str:

@@ -17,11 +17,20 @@ from cascade_dask.planning.cascade import CASCADE_KEYS, Cascade, Stage
 
 def load_cascade(path: str | os.PathLike[str]) -> Cascade:
     """Read a recipe. No code that it names runs until a stage does."""
+    if Path(path).suffix.lower() in (".tif", ".tiff", ".svs", ".zarr", ".n5", ".ims", ".h5", ".npy", ".png", ".jpg"):
+        raise InputError(f"the recipe is {os.fspath(path)!r}, which looks like an image. The recipe comes first.")
     file, content = checks.toml("recipe", path)
     try:
         return _cascade(content, file.resolve().parent)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
+
+
+def as_cascade(cascade: Any) -> Cascade:
+    """A cascade, from itself or from its recipe."""
+    if not isinstance(cascade, Cascade | str | os.PathLike):
+        raise InputError(f"the cascade is a {type(cascade).__name__}, but must be a Cascade or a recipe's path")
+    return cascade if isinstance(cascade, Cascade) else load_cascade(cascade)
 
 
 def save_cascade(cascade: Cascade, path: str | os.PathLike[str]) -> None:

@@ -9,6 +9,7 @@ from scenes import audit_trial
 import cascade_dask as cd
 from cascade_dask.detectors import Intensity
 from cascade_dask.errors import InputError
+from cascade_dask.notebook import share_text
 
 
 def half_blind(side=320, every=2):
@@ -154,3 +155,7 @@ def test_misplaced_options():
     ):
         with pytest.raises(InputError):
             make()
+
+
+def test_a_recall_below_one_never_reads_as_one():
+    assert [share_text(share) for share in (0.5, 0.9994, 0.99996, 1)] == ["0.500", "0.9994", "0.99996", "1.000"]

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import blobs, cli, reference, state, write_ome
+from helpers import blobs, cli, reference, state, subset, write_ome
 from scenes import marked, scene
 from scipy import ndimage
 
@@ -115,14 +115,12 @@ def test_a_block_left_out_is_fitted_to_the_objects(run, calibrate):
     assert run(tuned, levels).summary["objects"] == 40
 
 
-def test_a_mask_and_a_region_still_say_where_to_look(run):
+@pytest.mark.parametrize("margin", [0, 30])
+def test_a_mask_and_a_region_still_say_where_to_look(run, margin):
     levels, mask = scene("bright", SIDE, 2 * COUNT, 0), np.array([[1, 0]])
-    result = run([cd.Stage(Mask(mask), 2, margin=0), FINE], levels, recall=0.99, region="y=0:1200")
+    result = run([cd.Stage(Mask(mask), 2, margin=margin), FINE], levels, recall=0.99, region="y=0:1200")
     dense = reference(marked(levels[0]))
-    found = result.labels.compute() > 0
-    np.testing.assert_array_equal(found[:1200, :800], dense[:1200, :800] > 0)
-    assert not found[1216:].any()
-    assert not found[:, 1100:].any()  # The mask acts through the learned gate's blocks.
+    np.testing.assert_array_equal(result.labels, subset(dense, np.unique(dense[:1200, : SIDE // 2 + 4 * margin])))
     assert [stage["detector"]["kind"] for stage in result.summary["recipe"]["stage"]] == ["mask", "screen", "function"]
 
 
@@ -160,6 +158,6 @@ def test_calibrate_and_run_by_command(tmp_path, client):
         == COUNT
     )
     printed = cli("run", "fine.toml", "a.zarr", "-o", "b", "--recall", 0.99, *on, cwd=tmp_path).stdout
-    assert all(text in printed for text in ("Calibration: recall about", "Audit: 0 missed objects", "95% interval"))
+    assert all(text in printed for text in ("Calibration: recall about", "no missed object there", "95% interval"))
     for args in (["--recall", 99, "-o", "new.toml"], ["-o", "fine.toml", "--overwrite"], ["-o", "out/tuned.toml"]):
         assert cli("calibrate", "fine.toml", "a.zarr", *args, cwd=tmp_path).returncode == 2

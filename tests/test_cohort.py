@@ -155,7 +155,7 @@ def test_names(tmp_path):
     (tmp_path / "my, slide.svs").touch()
     for text in ("my, slide.svs\n\n", 'Name,File Path\r\n"my, slide","my, slide.svs"\r\n'):
         (tmp_path / "list.csv").write_text(text)
-        assert named_images(tmp_path / "list.csv") == {"my, slide": str(tmp_path / "my, slide.svs")}
+        assert named_images(tmp_path / "list.csv") == {"my, slide": (str(tmp_path / "my, slide.svs"), {})}
     (tmp_path / "list.csv").write_text("id,where\n1,a.svs\n")
     with pytest.raises(InputError, match='column headed "image"'):
         named_images(tmp_path / "list.csv")
@@ -202,3 +202,31 @@ def test_plan_counts_all_the_blocks_under_a_gates_box():
     gate = cd.Stage(cd.detectors.Boxes(lambda block: np.array([[1, 1, 5, 5, 0.9]])), 1)
     cascade = cd.Cascade([gate, cd.Stage(Intensity(), block=8)], audit=0)
     assert cd.plan(cascade, np.ones((64, 64), np.uint8)).stages[1].blocks == 4
+
+
+def test_markers_in_another_order_keep_their_column(cohort, tmp_path):
+    markers = {"DAPI": 200, "CD3": 3, "CD8": 8}
+    for file, order in (("a", ["DAPI", "CD3", "CD8"]), ("b", ["CD8", "DAPI", "CD3"])):
+        voxels = np.stack([np.eye(9, dtype=np.uint16) * markers[name] for name in order])
+        tifffile.imwrite(tmp_path / f"{file}.ome.tif", voxels, metadata={"axes": "CYX", "Channel": {"Name": order}})
+    table = cohort(cd.Cascade([cd.Stage(Intensity(), channel="DAPI")]), str(tmp_path / "*.ome.tif")).objects
+    assert table[[f"mean_intensity_{i}" for i in range(3)]].to_numpy().tolist() == [[200, 3, 8]] * 2
+
+
+def test_adding_images_loses_none_silently(cohort, slides, run, tmp_path):
+    cohort(CASCADE, pd.DataFrame({"Slide": slides[:2]}))
+    with pytest.warns(cd.CascadeWarning, match="left out of the tables: _b, a"):
+        assert cohort(CASCADE, slides[2:]).finished == ["c"]
+    with pytest.raises(InputError, match="give it with the others"):
+        run(CASCADE, slides[0], tmp_path / "out", overwrite=True)
+    with pytest.raises(InputError, match="run of one image"):
+        cd.run_cohort(CASCADE, slides, run(CASCADE, slides[0]).path)
+
+
+def test_a_row_gives_its_images_voxel_size(slides, tmp_path, client):
+    (tmp_path / "recipe.toml").write_text('[[stage]]\nthreshold = 1000\ndetector = { kind = "intensity" }')
+    (tmp_path / "list.csv").write_text("image;Voxel size\na.tif;0,5\n=b.ome.tif;2 x 3\nc.tif;\n")
+    args = ["recipe.toml", "list.csv", "-o", "out", "--voxel-size", ".25", "--scheduler", client.scheduler.address]
+    assert cli("run", *args, cwd=tmp_path).returncode == 0
+    table = cd.open_cohort(tmp_path / "out").objects
+    assert (table["area_um2"] / table["voxels"]).unique().tolist() == [0.25, 6, 0.0625]

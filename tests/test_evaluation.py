@@ -141,3 +141,20 @@ def test_the_command(result, tmp_path):
     done = cli("evaluate", result.path, "--truth", tmp_path / "truth.npy", "--json")
     objects, voxels = expected(reference(IMAGE, 1000), reference(TRUTH))
     assert [json.loads(done.stdout)[unit] for unit in ("objects", "voxels")] == [objects.to_dict(), voxels.to_dict()]
+
+
+def test_classes_in_an_indexed_picture_and_points_in_an_array(run, tmp_path):
+    from PIL import Image
+
+    image = blobs((60, 80))
+    result = run([cd.Stage(Intensity(), 0, 1000)], image)
+    classes = Image.fromarray(np.digitize(image, [500, 1000], right=True).astype(np.uint8))
+    classes.save(tmp_path / "classes.jpg")
+    classes.putpalette([0, 0, 0, 255, 0, 0, 0, 255, 0])
+    classes.save(tmp_path / "classes.png")
+    assert cd.evaluate(result, tmp_path / "classes.png", label=2).objects.f1 == 1
+    with pytest.raises(InputError, match="JPEG"):
+        cd.evaluate(result, tmp_path / "classes.jpg")
+    labels = reference(image, 1000)
+    points = np.array([np.argwhere(labels == number + 1)[0] for number in range(labels.max())])
+    assert cd.evaluate(result, points).objects.f1 == 1

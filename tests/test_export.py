@@ -281,3 +281,28 @@ def test_labels_share_the_images_levels_when_those_are_rounded_down_or_uneven(ru
     labels = result.open("labels.ome.zarr")
     assert np.argwhere(labels[1].compute()).tolist() == [[25, 3], [49, 50]]
     assert np.argwhere(labels[2].compute()).tolist() == [[14, 2], [28, 29]]
+
+
+def test_one_time_point_lies_on_its_own_frame_in_qupath(run, tmp_path):
+    result = run([cd.Stage(Intensity())], cd.open_image(np.ones((4, 8, 8), np.uint8), axes="tyx", time=3))
+    (feature,) = json.loads(cd.export_objects(result, "qupath", tmp_path / "a.json").read_text())["features"]
+    assert feature["geometry"]["plane"]["t"] == 3
+    with pytest.raises(InputError, match="plain text"):
+        cd.export_objects(result, "csv", tmp_path / "a.xlsx")
+
+
+@pytest.mark.parametrize("share", [0.3, 0.6, 0.85])
+def test_outlines_of_noise_are_valid_and_exact(run, tmp_path, monkeypatch, share):
+    monkeypatch.setattr("cascade_dask.export.qupath._BATCH_RUNS", 50)
+    monkeypatch.setattr("cascade_dask.results.sparse_zarr._CHUNK_VOXELS", 256)
+    image = (np.random.default_rng(0).random((3, 40, 50)) < share).astype(np.uint8)
+    result = run(cd.Cascade([cd.Stage(Intensity(), block=16)], per_plane=share > 0.5), image)
+    painted, (y, x) = np.zeros(image.shape, int), np.indices(image.shape[1:]) + 0.5
+    for feature in json.loads(cd.export_objects(result, "qupath", tmp_path / "a.json").read_text())["features"]:
+        outline = shapely.geometry.shape(feature["geometry"])
+        assert outline.is_valid
+        assert all(p.exterior.is_ccw and not any(r.is_ccw for r in p.interiors) for p in shapely.get_parts(outline))
+        painted[feature["geometry"]["plane"]["z"]] += shapely.contains_xy(outline, x, y) * int(
+            feature["properties"]["name"]
+        )
+    np.testing.assert_array_equal(painted, result.labels)

@@ -16,7 +16,7 @@ from cascade_dask.detectors import Forest, UNet
 from cascade_dask.detectors.model_file import Card, write_model
 from cascade_dask.detectors.pixels.features import FAMILIES, Features
 from cascade_dask.detectors.pixels.trees import Classifier, Trees
-from cascade_dask.errors import CascadeWarning, InputError, RunError
+from cascade_dask.errors import InputError, RunError
 from cascade_dask.geometry import Box
 
 SELECTION = [(family, 1.6, True) for family in FAMILIES]
@@ -116,8 +116,7 @@ def test_a_model_is_refused_where_it_does_not_fit(model, image, options, level, 
 
 def test_a_model_follows_its_voxel_size_to_another_level(model):
     assert cd.plan(cd.Cascade([cd.Stage(Forest(model), 1)]), cd.open_image(IMAGE, voxel_size=1.05)).stages[0].level == 1
-    with pytest.warns(CascadeWarning, match="does not state its own"):
-        cd.plan(cd.Cascade([cd.Stage(Forest(model))]), IMAGE)
+    assert "does not state its own" in cd.plan(cd.Cascade([cd.Stage(Forest(model))]), IMAGE).notes[0]
 
 
 def test_other_files_are_refused(model, tmp_path):

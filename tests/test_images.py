@@ -1,6 +1,7 @@
 """`open_image`'s options, levels, and lazy arrays, whatever the format."""
 
 import json
+import pickle
 import subprocess
 import sys
 
@@ -175,3 +176,27 @@ def test_a_local_zarr_loads_no_other_format_s_library(tmp_path):
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "tensorstore" in loaded
     assert not {"zarr", "tifffile", "h5py", "imagecodecs", "urllib3", "botocore", "fsspec", "dask"} & set(loaded)
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_a_tiff_that_was_written_plane_by_plane_is_a_stack(tmp_path, compression):
+    voxels = blobs((5, 20, 30))
+    for plane in voxels:
+        tifffile.imwrite(tmp_path / "a.tif", plane, append=True, compression=compression)
+    image = pickle.loads(pickle.dumps(cd.open_image(tmp_path / "a.tif")))
+    np.testing.assert_array_equal(image[0], voxels)
+    np.testing.assert_array_equal(cd.open_image(tmp_path / "a.tif", series=3)[0], voxels[3])
+
+
+def test_what_would_be_misread_is_refused_or_told(tmp_path):
+    voxels = blobs((5, 20, 30))
+    with pytest.raises(InputError, match="unit on its last entry only"):
+        cd.open_image(voxels, voxel_size=(50, 4.6, "4.6nm"))
+    with pytest.raises(InputError, match="masked array"):
+        cd.open_image(np.ma.masked_less(voxels, 1000))
+    with pytest.warns(cd.CascadeWarning, match="in the order z, y, x"):
+        cd.open_image(voxels, axes="xyz", voxel_size=(1, 1, 5))
+    for name in "ab":
+        np.save(tmp_path / name, voxels)
+    with pytest.warns(cd.CascadeWarning, match="run_cohort"):
+        cd.open_image([tmp_path / "a.npy", tmp_path / "b.npy"])

@@ -44,7 +44,7 @@ def test_a_unet_in_blocks_is_the_unet_on_the_whole_plane(run, tmp_path, encoder,
         )
 
     image = cd.open_image(voxels)
-    scorer = UNet(tmp_path / "unet").load(View(image, image.levels[0], 1, cd.open_image), "cpu")
+    scorer = UNet(tmp_path / "unet").load(View(image, image.levels[0], (0,), cd.open_image), "cpu")
     for block in whole.tiles((4 * stride,) * 2):
         core = block.cells((stride,) * 2).scale((stride,) * 2)
         read = core.grow((halo, halo))
@@ -76,7 +76,7 @@ def test_hest_from_the_hub_scores_a_tile_as_torchvision_does(hest, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *names: asked.append(names) or path)
     voxels = np.random.default_rng(0).integers(0, 256, (3, 64, 64), np.uint8)
     image = cd.open_image(voxels, axes="cyx", voxel_size=2)
-    scorer = Tissue(model="hest").load(View(image, image.levels[0], 3, cd.open_image), "cpu")
+    scorer = Tissue(model="hest").load(View(image, image.levels[0], (0, 1, 2), cd.open_image), "cpu")
     values = (voxels.T / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     with torch.inference_mode():
         expected = module(torch.tensor(values.T[None]).float())["out"].softmax(1)[0, 1]

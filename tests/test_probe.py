@@ -5,6 +5,7 @@ import pytest
 from helpers import blobs, reference
 from scipy import ndimage
 from skimage.measure import block_reduce
+from skimage.segmentation import watershed
 
 import cascade_dask as cd
 from cascade_dask.detectors import Function
@@ -82,3 +83,34 @@ def test_a_2d_function_runs_plane_by_plane_and_objects_still_join(run):
     result = run([cd.Stage(Function(flat, ndim=2), 0, 1000, block=(4, 16, 16))], cd.open_image(image, axes="czyx"))
     np.testing.assert_array_equal(result.labels, reference(np.stack([gaussian(plane) for plane in image[1]]), 1000))
     assert result.summary["stages"][0]["halo"][0] == 0
+
+
+def test_a_reach_that_depends_on_the_objects_is_found_between_real_blocks(run):
+    image = blobs((300, 300), sigma=4, share=0.5)
+
+    def filled(block):
+        return ndimage.binary_fill_holes(block > 1000)
+
+    np.testing.assert_array_equal(run([cd.Stage(filled, block=64)], image).labels, reference(filled(image)))
+
+
+def watershed_labels(block):
+    depth = ndimage.distance_transform_edt(block > 0)
+    return watershed(-depth, ndimage.label(depth > 4.5)[0], mask=block > 0)
+
+
+@pytest.mark.parametrize("ndim", [2, 3])
+def test_instances_that_touch_stay_apart(run, ndim):
+    places = np.indices((40,) * ndim).T
+    image = np.any([np.linalg.norm(places - [x, *[20] * (ndim - 1)], axis=-1) <= 6 for x in (9, 20, 31)], 0).T * 9
+    for block in (7, 40):
+        result = run([cd.Stage(cd.detectors.Function(watershed_labels, instances=True), block=block, halo=14)], image)
+        assert result.count == 3
+        assert result.objects["voxels"].sum() > 0.95 * np.count_nonzero(image)
+    with pytest.warns(cd.CascadeWarning, match="instances = true"):
+        run([cd.Stage(lambda block: block * np.arange(40) // 90, block=40, halo=0)], image)
+
+
+def test_a_forgotten_threshold_is_told(run):
+    with pytest.warns(cd.CascadeWarning, match="Set the threshold"):
+        run([cd.Stage(cd.detectors.Intensity())], blobs((40, 40), share=0.5) + 1)

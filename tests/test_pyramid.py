@@ -149,3 +149,16 @@ def test_the_command_writes_to_s3(tmp_path, s3):
     )
     assert len(json.loads(done.stdout)["levels"]) == 4 and s3["secret"] not in done.stdout + done.stderr
     np.testing.assert_array_equal(cd.open_image("s3://test/p.ome.zarr", storage_options=s3)[0], SCENE)
+
+
+def test_a_source_that_is_written_again_is_compared(client, tmp_path):
+    voxels, source = np.ones((600, 600), np.uint8), tmp_path / "source.npy"
+    for _ in range(2):
+        np.save(source, voxels)
+        assert cd.write_pyramid(source, tmp_path / "out.zarr", client=client)[0].sum().compute() == voxels.size
+    voxels[-1, -1] = 2
+    np.save(source, voxels)
+    with pytest.raises(InputError, match="has changed"):
+        cd.write_pyramid(source, tmp_path / "out.zarr", client=client)
+    with pytest.raises(InputError, match="OME-Zarr folder"):
+        cd.write_pyramid(source, tmp_path / "out.ome.tif", client=client)

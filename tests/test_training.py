@@ -1,5 +1,6 @@
 """`train`, from each kind of labels to a recipe that runs."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 import pytest
 import tifffile
 import zarr
-from helpers import cli, write_ome
+from helpers import blobs, cli, write_ome
 
 import cascade_dask as cd
 from cascade_dask.detectors.base import View
@@ -29,7 +30,7 @@ QUICK = {"trees": 10, "scales": (0.7, 1.6), "levels": (1, 0), "progress": False}
 def examples(image, labels, level=0, halo=(2, 2), holdout=0.0, background=None, label=None):
     image = cd.open_image(image)
     marks = open_marks(labels, image, None, background, label, None, 0, None)
-    view = View(image, image.level(level), 1, cd.open_image)
+    view = View(image, image.level(level), (0,), cd.open_image)
     return read_examples(marks, Split.of(marks, image.axes, holdout), view, level, (0,), halo, 0)
 
 
@@ -197,3 +198,21 @@ def test_the_command(tmp_path):
     assert "cascade-dask run model/recipe.toml image.tif --voxel-size 0.5" in done.stdout, done.stderr
     assert "21 points" in done.stderr
     assert [level["level"] for level in json.loads((tmp_path / "model/training.json").read_text())["levels"]] == [1, 0]
+
+
+def test_a_model_is_not_shown_its_markers_in_another_order(run, tmp_path):
+    first, second = blobs((64, 64), 0), blobs((64, 64), 1)
+
+    def image(names, *planes):
+        return dataclasses.replace(cd.open_image(np.stack(planes), axes="cyx"), channel_names=names)
+
+    trained = cd.train(
+        "forest", image(("CD3", "CD8"), first, second), second > 1000, tmp_path / "model", levels=0, trees=5
+    )
+    swapped, (stage,) = image(("CD8", "CD3"), second, first), trained.cascade.stages
+    with pytest.raises(InputError, match=r'channel = \["CD3", "CD8"\]'):
+        run([stage], swapped)
+    found = run([dataclasses.replace(stage, channel=["CD3", "CD8"])], swapped).labels.compute() > 0
+    assert (found == (second > 1000)).mean() > 0.97
+    with pytest.warns(cd.CascadeWarning, match="but is shown CD3, CD4"):
+        run([stage], image(("CD3", "CD4"), first, second))

@@ -85,7 +85,9 @@ class Gates:
 
     def after_masks(self, choices: list[Choice]) -> list[Choice]:
         coarsest = max([self.stages[index].level_index for index in self.masks] + [c["level"] for c in choices] + [0])
-        return [*({"source": index, "level": coarsest} for index in self.masks), *choices]
+        # A margin counts the voxels of its level, and decides which objects count.
+        fixed = [index for index in self.masks if self.cascade.stages[index].margin]
+        return [*({"source": i} | ({} if i in fixed else {"level": coarsest}) for i in self.masks), *choices]
 
     def plan_of(self, gate: Stage) -> StagePlan:
         """Lay out `gate` alone before the last stage, and leave the pool on that cascade."""

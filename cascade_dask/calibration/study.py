@@ -158,7 +158,12 @@ class Study:
         fine_s = self.scanned.detector_seconds / max(len(self.scanned.examined), 1)
         gate_s = sum(self.survey.seconds_of(self.gates.plan_of(gate)) for gate in tuned.stages[:-1])
         calls = min(share * (1 + tuned.audit_share), 1.0)
-        notes = [f"No gate is used, as {why_dense}: the last stage runs everywhere."] if why_dense else []
+        where = "everywhere under the mask" if self.gates.masks else "everywhere"
+        notes = (
+            [f"No gate is {'added' if self.gates.masks else 'used'}, as {why_dense}: the last stage runs {where}."]
+            if why_dense
+            else []
+        )
         if picked and count < needed:
             notes.append(
                 f"The estimate rests on {count:,} objects, and certifying {self.recall:g} takes about {needed:,}. "

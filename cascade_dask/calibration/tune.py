@@ -40,7 +40,7 @@ _WORTH_REBLOCKING = 0.8
 
 
 def calibrate(
-    cascade: Cascade,
+    cascade: Cascade | str | os.PathLike[str],
     image: Any,
     recall: float = 0.99,
     *,
@@ -61,8 +61,8 @@ def calibrate(
     are those of `run`.
     """
     session, recall = Session.checked(open_image(image), cascade, device), checks.recall(recall)
-    stages = bind(cascade, session.image)
-    session.cascade = cascade if seed is None else dataclasses.replace(cascade, seed=seed)
+    stages = bind(session.cascade, session.image)
+    session.cascade = session.cascade if seed is None else dataclasses.replace(session.cascade, seed=seed)
     box = parse_region(region, session.image)
     with ExitStack() as stack:
         shown = stack.enter_context(open_progress(progress))

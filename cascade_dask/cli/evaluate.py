@@ -1,13 +1,13 @@
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from cascade_dask.cli import options as o
 from cascade_dask.cli.output import print_json, print_table
 
 
 def evaluate(
-    out: Annotated[str, Argument(help="The output folder of a finished run.", show_default=False)],
+    out: o.RunFolder,
     truth: Annotated[
         str, Option(help="A label image, a table of points or boxes, COCO, VOC, or another run's folder.")
     ],
@@ -16,6 +16,7 @@ def evaluate(
     iou: Annotated[float, Option(help="The least IoU of a pair; by default any overlap, or 0.5 for boxes.")] = 0.0,
     tolerance: Annotated[str, Option(help="How far a point may lie from its object: voxels, or as in 5um.")] = "0",
     partial: Annotated[bool, Option("--partial", help="The truth leaves objects out, so give recall only.")] = False,
+    label: Annotated[int | None, Option(help="The objects' value, in a mask of several classes.")] = None,
     storage: o.Storage = None,
     as_json: o.Json = False,
 ) -> None:
@@ -31,6 +32,7 @@ def evaluate(
         iou=iou,
         tolerance=reach[0] if len(reach) == 1 else tolerance,
         partial=partial,
+        label=label,
         progress=True,
         storage_options=o.storage_options(storage),
     )
@@ -49,6 +51,10 @@ def evaluate(
     )
     if found.average_precision is not None:
         print(f"\nAverage precision: {rate(found.average_precision)}")
+    if found.truth == "points" and reach == [0] and found.objects.matched + found.merged < found.objects.true:
+        print("\nA point must lie inside its object. To allow for clicks beside one, give --tolerance.")
+    if "each value" in found.truth and 4 * found.objects.true < (found.objects.found or 0):
+        print("\nIf the truth's values are classes, and not objects, pick one with --label.")
     if found.merged:
         print(f"\n{found.merged:,} of the missed objects were detected, but joined to a neighbour.")
     if rates := found.rates:

@@ -25,17 +25,15 @@ def show_image(found: Image, as_json: bool) -> None:
     if as_json:
         print_json(found.describe())
         return
+    named = f"s: {', '.join(found.channel_names)}" if found.channels > 1 else ""
     print(found.location)
-    print(f"axes {', '.join(found.axes)}; {found.dtype}; channels {', '.join(found.channel_names)}")
+    print(f"axes {', '.join(found.axes)}; {found.dtype}; {found.channels} channel{named}")
     if any(found.origin):
         extent = own_coordinates(Box.of(found.levels[0].shape), found).describe(found.axes)
         print(f"level 0 spans {extent}; --region and the table of objects use these coordinates")
     print()
-    ladder = found.ladder()[: max(len(found), 4)]
+    count = min(max(len(found), 4), len(found.ladder()))
     print_table(
         ["level", "shape", "factors", "voxel size (um)", "chunks"],
-        [
-            [i, level.shape, level.factors, level.voxel_size, level.chunks if i < len(found) else "computed"]
-            for i, level in enumerate(ladder)
-        ],
+        map(found.level_cells, range(count)),
     )

@@ -21,7 +21,7 @@ Recipe = Annotated[Path, Argument(help="A TOML recipe.", show_default=False)]
 ImagePath = Annotated[
     str, Argument(metavar="IMAGE", help='A path or URL, or one for each level, as "FINE + COARSE".', show_default=False)
 ]
-RunFolder = Annotated[str, Argument(help="A run's output folder, local or a URL.", show_default=False)]
+RunFolder = Annotated[str, Argument(metavar="RUN", help="A run's output folder, local or a URL.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Dense = Annotated[bool, Option("--dense", help="Run the last stage alone, on every block.")]
 Region = Annotated[str | None, Option(help="Level-0 voxels, as in z=0:64,y=0:2048.")]
@@ -39,7 +39,9 @@ Storage = Annotated[
 def _value(text: str) -> Any:
     """A number, true, false or table where `text` reads as one."""
     try:
-        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+        return json.loads(
+            text.lower() if text.lower() in ("true", "false") else re.sub(r"^(\s*-?)\.", r"\g<1>0.", text)
+        )
     except ValueError:
         return text.strip()
 
@@ -74,7 +76,8 @@ class Opening:
     def storage_options(self) -> dict[str, Any] | None:
         return storage_options(self.storage)
 
-    def open(self, path: str) -> Image:
+    def open(self, path: str, voxel_size: Any = None) -> Image:
+        """`voxel_size` is this image's own, from a cohort's table."""
         from cascade_dask.readers import open_image
 
         sizes: Any = [comma_list(part or None) for part in re.split(r"(?<![eE])\+", self.voxel_size or "")]
@@ -84,7 +87,7 @@ class Opening:
             channel=comma_list(self.channel),
             time=self.time,
             series=self.series,
-            voxel_size=sizes if len(sizes) > 1 else sizes[0],
+            voxel_size=voxel_size or (sizes if len(sizes) > 1 else sizes[0]),
             storage_options=self.storage_options,
         )
 

@@ -8,7 +8,7 @@ from cascade_dask.cli import options as o
 from cascade_dask.cli.calibrate import show_calibration
 from cascade_dask.cli.output import print_json, print_table
 from cascade_dask.errors import InputError, RunError
-from cascade_dask.notebook import recall_text
+from cascade_dask.notebook import audit_text, recall_text
 from cascade_dask.results import names
 
 if TYPE_CHECKING:
@@ -68,7 +68,8 @@ def run(
 
 
 def _show(result: Result) -> None:
-    summary = result.summary
+    summary, image = result.summary, result.layout
+    print(f"{image.location}: {image.extent_text()}\n")
     print_table(
         ["stage", "level", "blocks run", "of", "followed", "objects", "seconds"],
         [
@@ -83,13 +84,7 @@ def _show(result: Result) -> None:
     if summary["calibration"]:
         show_calibration(summary["calibration"])
     if audit := summary["audit"]:
-        print(
-            f"\nAudit: {audit['missed_objects']:,} missed objects in {audit['blocks']:,} sampled blocks, beside "
-            f"{audit['objects']:,} found. Recall {audit['recall']:.3f}, 95% interval {audit['recall_low']:.3f} to "
-            f"{audit['recall_high']:.3f}.",
-            *audit["notes"],
-            sep="\n",
-        )
+        print(f"\nAudit: {audit_text(audit)}", *audit["notes"], sep="\n")
         if "accepted_blocks" in audit:
             agreed = f"{audit['accepted_agreement']:.2%} of {audit['accepted_blocks']:,} sampled"
             print(

@@ -20,11 +20,17 @@ def status(
     if found.get("current"):
         print(f"  {_line(found['current'])}")
     if found["state"] not in ("running", "finished"):
-        print(found.get("error") or "", "Run the same command again to resume.", sep="\n")
+        again = (
+            "Run it again without --until to go on."
+            if "--until" in found["step"]
+            else "Run the same command again to resume."
+        )
+        print(found.get("error") or "", again, sep="\n")
 
 
 def _line(found: dict[str, Any]) -> str:
     if found["state"] == "finished":
         return f"finished: {found['objects']:,} objects in {found['seconds']:.1f} s"
     counts = f"{found['done']:,} of {found['total']:,} {found['unit']}" if found.get("total") else ""
-    return f"{found['state']}: " + ", ".join(filter(None, [found["step"], counts, found.get("note")]))
+    note = found.get("note") or ""
+    return f"{found['state']}: " + ", ".join(filter(None, [found["step"], counts * (counts not in note), note]))

@@ -92,7 +92,8 @@ def train(
         settings = [level[key] for key in ("level", "threshold", "min_size")]
         rates = [rate(voxels[key]) for key in ("recall", "precision", "f1")]
         rows.append([*settings, *rates, f"{objects['matched']:,} of {objects['true']:,}"])
-    print_table(["level", "threshold", "min_size", "voxel recall", "precision", "F1", "objects found"], rows)
+    print_table(["level", "threshold", "min_size", "voxel recall", "precision", "F1", "objects touched"], rows)
+    print("An object is touched if any of it is found, in each plane for a 2D model. evaluate pairs them one to one.")
     given = [(f"--{key.replace('_', '-')}", str(value)) for key, value in layout.items() if value is not None]
     flags = [part for pair in given for part in pair]
     command = ["cascade-dask", "run", str(Path(out, trained.recipe.name)), redact(image), *flags, "-o", "found"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -19,12 +19,24 @@ from cascade_dask.image import Array, Image
 
 @dataclass(frozen=True)
 class View:
-    """What a stage shows its detector. `axes` are the spatial ones, without `t`."""
+    """What a stage shows its detector. `axes` are the spatial ones, without `t`.
+
+    `picked` are the image's channels that are shown. A detector that loads adds its doubts to `notes`, for the user.
+    """
 
     image: Image
     level: Level
-    channels: int
+    picked: Shape
     open_image: Callable[..., Image]
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def channels(self) -> int:
+        return len(self.picked)
+
+    @property
+    def channel_names(self) -> tuple[str, ...]:
+        return tuple(self.image.channel_names[index] for index in self.picked)
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -76,6 +88,7 @@ class Scorer(ABC):
     """A loaded detector. One serves all the threads of a worker."""
 
     context: Context
+    notes: Sequence[str] = ()
 
     @abstractmethod
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array | None]:
@@ -144,4 +157,6 @@ def one_channel(kind: str, view: View) -> None:
         raise InputError(
             f"the {kind} detector takes one channel, but the stage shows it {view.channels}. "
             f"Set the stage's channel, from 0 to {view.image.channels - 1}."
+            + " If they are planes of a stack, give axes (--axes zyx)."
+            * (view.channels > 4 and "z" not in view.axes)
         )

@@ -1,7 +1,8 @@
 """A user's own function as a detector."""
 
+import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ class Function(Detector):
 
     The block holds values as stored, halo included, channels first if there are several. `target` is a function
     or "module:name". `ndim=2` calls it plane by plane. `gpu=True` sends its tasks to GPU workers.
+
+    With `instances=True` it returns a label image, as Cellpose does, and objects that touch are kept apart.
     """
 
     kind = "function"
@@ -26,6 +29,7 @@ class Function(Detector):
     args: Mapping[str, Any] | None = None
     ndim: int | None = None
     gpu: bool = False
+    instances: bool | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "target", as_target(self.target))
@@ -33,6 +37,8 @@ class Function(Detector):
             raise InputError(f'target is {self.target!r}, but must be a function or "module:name"')
         checks.table("args", self.args)
         checks.flag("gpu", self.gpu)
+        if checks.flag("instances", self.instances or False) and self.finds_boxes:
+            raise InputError("instances is for a function that returns labels, and this one returns boxes")
         if self.ndim is not None:
             checks.whole("ndim", self.ndim, 1, 3)
 
@@ -51,7 +57,7 @@ class Function(Detector):
                 raise InputError(f"the detector returned {type(scores).__name__}, but must return an array")
             return np.asarray(scores)
 
-        return Filter(self.context(view), call)
+        return Filter(self.context(view), (lambda voxels: parted(call(voxels))) if self.instances else call)
 
     def caller(self) -> Callable[[Array], Any]:
         """`target`, as a function of a patch's voxels."""
@@ -68,3 +74,18 @@ class Function(Detector):
 
     def fingerprint(self) -> str:
         return code_digest(self.target)
+
+
+def parted(labels: Array) -> Array:
+    """The foreground of a label image, less each voxel that touches another label earlier in raster order.
+
+    That leaves a gap of one voxel between neighbours, however a block happens to number them.
+    """
+    if labels.dtype.kind == "f" and (labels != np.floor(labels)).any():
+        raise InputError("instances is set, but the function returned fractions. It must return whole-number labels.")
+    inside = labels > 0
+    kept = inside.copy()
+    for step in itertools.islice(itertools.product((-1, 0, 1), repeat=labels.ndim), 3**labels.ndim // 2):
+        here, there = (tuple(slice(max(-n * s, 0), -max(n * s, 0) or None) for n in step) for s in (1, -1))
+        kept[here] &= (labels[here] == labels[there]) | ~inside[there]
+    return kept

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cascade_dask import checks
 from cascade_dask.detectors.base import Context, Detector, Patch, Scorer, View, file_digest
 from cascade_dask.errors import InputError, redact
 from cascade_dask.geometry import Box, Level, factor_between, map_bounds, reduce_spans
@@ -21,16 +22,21 @@ class Mask(Detector):
     """Scores 1 where a mask is not zero, or where it equals `label`, and 0 elsewhere.
 
     `path` is an image or array that covers the whole field of the scanned image, at any resolution. A voxel
-    scores 1 if any part of it is masked. A mask with fewer axes repeats along the leading ones.
+    scores 1 if any part of it is masked. A mask with fewer axes repeats along the leading ones. `path` may also be
+    a GeoJSON file of outlines, and `label` then a class or a name.
+
+    As a gate it also limits the result to the objects that touch it, unless `restrict` is false.
     """
 
     kind = "mask"
     reads_voxels = False
     path: Any
-    label: int | None = None
+    label: int | str | None = None
+    restrict: bool = True
 
     def __post_init__(self) -> None:
-        if self.label is not None and (isinstance(self.label, bool) or not isinstance(self.label, int)):
+        checks.flag("restrict", self.restrict)
+        if type(self.label) not in (int, type(None)) and not self._is_outlines:
             raise InputError(f"label is {self.label!r}, but must be a whole number")
         if isinstance(self.path, str | os.PathLike) and "://" not in str(self.path):
             path = Path(self.path).expanduser().resolve()
@@ -38,7 +44,15 @@ class Mask(Detector):
                 raise InputError(f"the mask {path} does not exist")
             object.__setattr__(self, "path", str(path))
 
+    @property
+    def _is_outlines(self) -> bool:
+        return isinstance(self.path, str | os.PathLike) and Path(self.path).suffix.lower() in (".geojson", ".json")
+
     def load(self, view: View, device: str) -> Scorer:
+        if self._is_outlines:
+            from cascade_dask.detectors.outlines import Outlined
+
+            return Outlined.read(self.path, self.label, view)
         mask = self.path if isinstance(self.path, Image) else view.open_image(self.path)
         extent = view.image.levels[0].shape
         if mask.axes != view.image.axes[-len(mask.axes) :]:
@@ -48,12 +62,17 @@ class Mask(Detector):
             )
         lead = len(extent) - len(mask.axes)
         shape = (1,) * lead + mask.levels[0].shape
-        factors = tuple(map(factor_between, extent, shape))
-        if len(mask.axes) > 1 and min(shape[-2:]) > 16 and not 0.8 < factors[-1] / factors[-2] < 1.25:
+        factors = tuple(a / b if a % b == 0 else factor_between(a, b) for a, b in zip(extent, shape, strict=True))
+        if len(mask.axes) > 1 and min(shape[-2:]) > 16 and not 0.9 < factors[-1] / factors[-2] < 1.11:
             turned = extent[-1] / shape[-2] / (extent[-2] / shape[-1])
             if 0.95 < turned < 1.05:
                 raise InputError(
                     f"the mask's shape {shape[-2:]} fits the image's {extent[-2:]} only with x and y swapped"
+                )
+            if not all(factor.is_integer() for factor in factors[-2:]):
+                view.notes.append(
+                    f"the mask's shape {shape[-2:]} is stretched unevenly over the image's {extent[-2:]}. "
+                    "A mask must cover the whole field, and cannot be a crop."
                 )
         level = Level(shape, factors, (0.0,) * len(shape), None, shape)
         return _Lookup(Context.known([0] * len(view.axes)), mask, level, view.level, self.label)
@@ -78,7 +97,7 @@ class _Lookup(Scorer):
     mask: Image
     mask_level: Level
     level: Level
-    label: int | None
+    label: int | str | None
 
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
         return (self._masked(patch.box).reshape(patch.voxels.shape[1:]) for patch in patches)

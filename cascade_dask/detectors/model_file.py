@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 
 from cascade_dask import checks
 from cascade_dask.detectors.base import Detector, View, existing_file, file_digest
-from cascade_dask.errors import CascadeWarning, InputError, blame
+from cascade_dask.errors import InputError, blame
 from cascade_dask.image import Array
 
 FORMAT_VERSION = 1
@@ -35,12 +34,15 @@ class Card:
     voxel_size: tuple[float, ...] | None
     halo: tuple[int, ...]
     design: dict[str, Any]
+    channel_names: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, kind: str, view: View, halo: tuple[int, ...], design: dict[str, Any]) -> Card:
         last = slice(-len(halo), None)
         size = view.voxel_size and view.voxel_size[last]
-        return cls(kind, view.channels, view.dtype.name, view.level.factors[last], size, halo, design)
+        return cls(
+            kind, view.channels, view.dtype.name, view.level.factors[last], size, halo, design, view.channel_names
+        )
 
 
 def write_model(path: Path, card: Card, tensors: dict[str, Array]) -> None:
@@ -72,7 +74,7 @@ def read_model(path: str | Path, kind: str) -> tuple[Card, dict[str, Array]]:
 
 @dataclass(frozen=True)
 class Trained(Detector):
-    """A model that `cascade-dask train` wrote. `strict=False` applies it at another scale or voxel type."""
+    """A model that `cascade-dask train` wrote. `strict=False` applies it at another scale, voxel type or channel."""
 
     path: str | Path
     strict: bool = True
@@ -90,6 +92,7 @@ class Trained(Detector):
         check_shape(self.path, card.channels, len(card.halo), view)
         if not self.strict:
             return card, tensors
+        _check_names(self.path, card.channel_names, view)
         if np.dtype(card.dtype) != view.dtype:
             raise InputError(
                 f"{self.path} was trained on {card.dtype} voxels, but the image holds {view.dtype}. "
@@ -100,13 +103,25 @@ class Trained(Detector):
             return card, tensors
         check_scale(self.path, card.factors, view.level.factors, "a level reduced by {}")
         if card.voxel_size:
-            warnings.warn(
+            view.notes.append(
                 f"{self.path} was trained on voxels of {_sizes(card.voxel_size)} µm, and the image does not "
-                "state its own. Give voxel_size (--voxel-size) to have the scale checked.",
-                CascadeWarning,
-                stacklevel=2,
+                "state its own. Give voxel_size (--voxel-size) to have the scale checked."
             )
         return card, tensors
+
+
+def _check_names(model: str | Path, trained: tuple[str, ...], view: View) -> None:
+    """Markers that come in another order would silently be taken for each other."""
+    known = [name.casefold() for name in view.image.channel_names]
+    pairs = zip(trained, view.channel_names, strict=False)
+    differing = [a for a, b in pairs if a.casefold() != b.casefold() and not (a.isdecimal() or b.isdecimal())]
+    text = f"{model} was trained on the channel(s) {', '.join(trained)}, but is shown {', '.join(view.channel_names)}."
+    if any(name.casefold() in known for name in differing):
+        raise InputError(
+            f"{text} Give the stage channel = {json.dumps(trained, ensure_ascii=False)}, or set strict = false."
+        )
+    if differing and len(known) > 1:
+        view.notes.append(text)
 
 
 def check_shape(model: str | Path, channels: int, ndim: int, view: View) -> None:

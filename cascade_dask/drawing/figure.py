@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
-from cascade_dask.drawing.overview import GROUND, MISSED, OBJECT, Overview, Panel
+from cascade_dask.drawing.overview import GROUND, MISSED, Overview, Panel
 
 # Lengths are in the units of the panels.
 _PER_INCH, _TITLE, _LINE, _LEGEND, _MARGIN = 120, 28, 17, 260, 10
@@ -37,7 +37,7 @@ def draw(overview: Overview) -> Figure:
     for panel in panels:
         top -= panel.height + _TITLE
         place = (_MARGIN / width, top / height, panel.width / width, panel.height / height)
-        _panel(figure.add_axes(place), panel, overview.has_rings)
+        _panel(figure.add_axes(place), panel, overview)
     corner = ((panels[0].width + 2 * _MARGIN) / width, 1 - _TITLE / height)
     figure.legend(handles=_legend(overview), loc="upper left", bbox_to_anchor=corner, frameon=False, fontsize=8)
     text = "\n".join(caption)
@@ -45,7 +45,7 @@ def draw(overview: Overview) -> Figure:
     return figure
 
 
-def _panel(axes: Axes, panel: Panel, has_rings: bool) -> None:
+def _panel(axes: Axes, panel: Panel, overview: Overview) -> None:
     for picture, (x, y, width, height) in panel.layers:
         axes.imshow(picture, extent=(x, x + width, y + height, y), aspect="auto")
     for kind, rectangles in panel.blocks:
@@ -53,10 +53,10 @@ def _panel(axes: Axes, panel: Panel, has_rings: bool) -> None:
         colours = {"facecolor": to_rgba(kind.colour, 0.14), "edgecolor": to_rgba(kind.colour, 0.8)}
         axes.add_collection(PatchCollection(patches, linewidth=0.6 if len(patches) < 1000 else 0.2, **colours))  # type: ignore[arg-type]
     x, y, radius, _ = panel.objects.T
-    if has_rings:
-        axes.scatter(x, y, (2 * radius * _POINTS) ** 2, facecolors="none", edgecolors=OBJECT, linewidths=1)
+    if overview.has_rings:
+        axes.scatter(x, y, (2 * radius * _POINTS) ** 2, facecolors="none", edgecolors=overview.colour, linewidths=1)
     else:
-        axes.scatter(x, y, 3, OBJECT, linewidths=0)
+        axes.scatter(x, y, 3, overview.colour, linewidths=0)
     x, y, radius, _ = panel.missed.T
     axes.scatter(x, y, (2 * radius * _POINTS) ** 2, marker="D", facecolors="none", edgecolors=MISSED, linewidths=1)
     if panel.bar:
@@ -74,7 +74,7 @@ def _legend(overview: Overview) -> list[Artist]:
 
     entries: list[Artist] = []
     if overview.objects is not None:
-        entries.append(mark("o", OBJECT, f"objects: {overview.objects:,}"))
+        entries.append(mark("o", overview.colour, f"objects: {overview.objects:,}"))
     if overview.missed:
         entries.append(mark("D", "#c9a400", f"missed, found by the audit: {overview.missed:,}"))
     for kind in reversed(overview.kinds):

@@ -65,7 +65,7 @@ class Panel:
 
 @dataclass(frozen=True)
 class Overview:
-    """`caption` is a list of sentences."""
+    """`caption` is a list of sentences, and `colour` that of the objects."""
 
     panels: list[Panel]
     kinds: list[Kind]
@@ -73,10 +73,15 @@ class Overview:
     objects: int | None
     missed: int
     caption: list[str]
+    colour: str
 
     @property
     def has_rings(self) -> bool:
         return len(self.panels[0].objects) <= RINGS
+
+
+def object_colour(image: Image) -> str:
+    return "#00d23c" if is_colour(image) else OBJECT  # Red is lost on H&E.
 
 
 def scale_bar(voxels: float, voxel_um: float | None) -> tuple[float, str]:
@@ -104,12 +109,12 @@ def lay_out(
     upright: list[int | None] = [None] if ndim == 1 else [ndim - 2, *[0] * (ndim == 3 and view.shape[0] > 1)]
     pictures, key = backdrop.pictures(len(upright)) if backdrop else ([np.empty(0)] * len(upright), "")
     layers = [[(picture, backdrop)] if backdrop else [] for picture in pictures]
-    name, colour = ("green", (0, 230, 64)) if is_colour(image) else ("red", (255, 77, 77))  # Red is lost on H&E.
+    colour = bytes.fromhex(object_colour(image)[1:])
     if labels:
         for stack, rim in zip(layers, labels.outlines(len(upright)), strict=True):
             stack.append((rim[..., None] * np.array([*colour, 255], np.uint8), labels))
     sentences = [f"{backdrop.about}; {key}."] if backdrop else []
-    sentences += [f"Objects are outlined in {name}."] * bool(labels)
+    sentences += ["Objects are also outlined."] * bool(labels)
     if stretched := [names[a] for a in {ndim - 1, *upright} if a is not None and abs(drawn[a] / true[a] - 1) > 0.02]:
         sentences.append(f"Not to scale along {' and '.join(stretched)}.")
     scale = drawn / view.shape

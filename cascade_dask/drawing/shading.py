@@ -16,7 +16,9 @@ _PROFILE_ROWS = 96
 
 
 def is_colour(image: Image) -> bool:
-    return image.channels == 3 and image.dtype == np.uint8
+    """Three channels of bytes. In a plane, a fourth without a name is taken for alpha."""
+    has_alpha = image.channel_names == ("0", "1", "2", "3") and "z" not in image.axes
+    return image.dtype == np.uint8 and (image.channels == 3 or has_alpha)
 
 
 def shown_channels(image: Image, preferred: Sequence[int]) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from cascade_dask import checks, units
 from cascade_dask.components import Raster
 from cascade_dask.errors import InputError, RunError, blame
 from cascade_dask.evaluation.compare_boxes import by_boxes
-from cascade_dask.evaluation.label_image import Census, filled_tiles, open_labels, tile_shape
+from cascade_dask.evaluation.label_image import Census, filled_tiles, one_class, open_labels, tile_shape
 from cascade_dask.evaluation.layers import Layer
 from cascade_dask.evaluation.overlaps import Overlaps, overlaps
 from cascade_dask.evaluation.points import is_table, read_points
@@ -62,6 +62,7 @@ def evaluate(
     iou: float = 0.0,
     tolerance: float | str = 0,
     partial: bool = False,
+    label: int | None = None,
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Evaluation:
@@ -69,8 +70,8 @@ def evaluate(
 
     `truth` is a label image or array, a table of points, or another run. Objects pair one to one: where they overlap
     with an intersection over union of at least `iou`, or where a point lies within `tolerance` (level-0 voxels, or
-    a length) of an object. `partial` says that the truth leaves objects out, so that only recall is given. `region`
-    is as in `run`, and is the run's own by default.
+    a length) of an object. `partial` says that the truth leaves objects out, so that only recall is given. `label`
+    picks one class of a mask of several. `region` is as in `run`, and is the run's own by default.
 
     Boxes pair by COCO's rules, at an `iou` of 0.5 by default. Their truth may also be a table of boxes, COCO or VOC.
 
@@ -80,6 +81,14 @@ def evaluate(
     result = as_result(result, storage_options)
     image, found = _scanned(result)
     base = image.levels[0]
+    if isinstance(truth, np.ndarray) and truth.shape[1:] == (len(image.axes),) and truth.shape != base.shape:
+        import pandas
+
+        truth = pandas.DataFrame(truth, columns=image.axes)
+    elif label is not None:
+        if is_table(truth) or isinstance(truth, Result):
+            raise InputError(f"label is {label}, but it applies to a mask of several classes only")
+        truth = one_class(open_labels(truth, image.axes, [base.shape, found.level.shape], storage_options), label)
     box = parse_region(result.summary["region"] if region is None else region, image)
     inside, iou = box or Box.of(base.shape), checks.number("iou", iou, 0, 1)
     with open_progress(progress) as shown, blame(f"the run in {result.path} cannot be scored", RunError):

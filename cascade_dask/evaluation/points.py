@@ -96,7 +96,7 @@ def _header(cells: Sequence[str], name: str, axes: tuple[str, ...], needed: list
 def _no_header(name: str, needed: list[str]) -> InputError:
     return InputError(
         f"{name} needs a header row that names the columns {', '.join(needed)}, which hold level-0 voxels counted "
-        "from 0. Text must be UTF-8."
+        "from 0, and not micrometres. Text must be UTF-8. To score against a table of boxes, give iou (--iou 0.5)."
     )
 
 

@@ -82,6 +82,7 @@ def _job(result: Result, to: str, path: str | os.PathLike[str], options: dict[st
     if kind.needs_suffix and target.suffix.lower() not in kind.suffixes:
         endings = " or ".join(kind.suffixes)
         raise InputError(f"the output is {target.name}, but {to} opens only a file whose name ends in {endings}")
+    _require_text(target)
     module, function = kind.writer.split(".")
     return target, partial(getattr(import_module(f"{__package__}.{module}"), function), result, **options)
 
@@ -99,6 +100,7 @@ def _cohort_jobs(
     if to == "csv":
         from cascade_dask.export.tables import write_cohort_csv
 
+        _require_text(target)
         return [(target, partial(write_cohort_csv, cohort))]
     if target.is_file() or target.suffix.lower() in {*_FORMATS[to].suffixes} - {""}:
         raise InputError(f"the output is {target.name}, but a cohort needs a folder, for one {to} export an image")
@@ -107,6 +109,13 @@ def _cohort_jobs(
         own = {"url": f"{options['url'].rstrip('/')}/{quote(name)}"} if "url" in options else options
         jobs.append(_job(result, to, target / f"{name}{_FORMATS[to].suffixes[0]}", own, overwrite))
     return jobs
+
+
+def _require_text(target: Path) -> None:
+    if target.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip"):
+        raise InputError(
+            f"the output is {target.name}, but exports are plain text. Excel opens a name that ends in .csv."
+        )
 
 
 def _put(target: Path, write: Callable[[Path], None]) -> None:

@@ -93,14 +93,29 @@ class Image:
         return lazy_array(self.source(index), self.level(index), self.channels, self.dtype)
 
     def __repr__(self) -> str:
+        return f"<Image {self.location}: {self.extent_text()}, {len(self)} stored level(s)>"
+
+    def extent_text(self) -> str:
         shape = ", ".join(f"{name}={n}" for name, n in zip(self.axes, self.levels[0].shape, strict=True))
-        return f"<Image {self.location}: {shape}, {self.channels} × {self.dtype}, {len(self)} stored level(s)>"
+        return f"{shape}, {self.channels} × {self.dtype}"
 
     def _repr_html_(self) -> str:
         header = ["level", f"shape ({', '.join(self.axes)})", "factors", "voxel size (µm)", "chunks"]
-        rows = [[i, lv.shape, lv.factors, lv.voxel_size, lv.chunks] for i, lv in enumerate(self.levels)]
+        rows = map(self.level_cells, range(len(self)))
         channels = f", channels {', '.join(self.channel_names)}" * (self.channels > 1)
         return html_table(self.location, header, rows, [f"{self.dtype}{channels}"])
+
+    def level_cells(self, index: int) -> list[Any]:
+        """A level's row in a table: its index, shape, factors, voxel size and chunks."""
+        level = self.level(index)
+        chunks = "computed" if index >= len(self) else level.chunks if max(level.chunks) > 1 else "none"
+        return [
+            index,
+            level.shape,
+            level.factors,
+            level.voxel_size and level.voxel_size[-len(self.spatial_axes) :],
+            chunks,
+        ]
 
     def ladder(self) -> list[Level]:
         """The stored levels, then every computed one down to a single voxel."""

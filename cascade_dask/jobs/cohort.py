@@ -5,19 +5,30 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from cascade_dask.calibration.fit import FEWEST_OBJECTS
 from cascade_dask.calibration.tune import calibrated
-from cascade_dask.errors import CascadeError, ClusterError, InputError, RunError, SetupError, blame, redact
+from cascade_dask.errors import (
+    CascadeError,
+    CascadeWarning,
+    ClusterError,
+    InputError,
+    RunError,
+    SetupError,
+    blame,
+    redact,
+)
 from cascade_dask.image import Image
 from cascade_dask.jobs.listing import named_images
 from cascade_dask.jobs.single import Request
 from cascade_dask.planning.cascade import Cascade
 from cascade_dask.readers import open_image
+from cascade_dask.recipe import as_cascade
 from cascade_dask.report.write import report_after_run
 from cascade_dask.results import names, summary
 from cascade_dask.results.claim import Claim, claim
@@ -33,11 +44,11 @@ if TYPE_CHECKING:
 
 
 def run_cohort(
-    cascade: Cascade,
+    cascade: Cascade | str | os.PathLike[str],
     images: Any,
     out: str | os.PathLike[str],
     *,
-    opener: Callable[[Any], Image] = open_image,
+    opener: Callable[..., Image] = open_image,
     recall: float | None = None,
     audit: float | None = None,
     client: Any = None,
@@ -50,16 +61,17 @@ def run_cohort(
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Cohort:
-    """Run `cascade` on each of `images`: a list, a mapping from names, or a CSV file with the column `image`.
+    """Run `cascade` on each of `images`: a list, a pattern, a mapping from names, or a table with the column `image`.
 
     An image that fails is noted in the result's `failed`, and the rest go on. Run it again to resume, or to add
     images. `opener` opens each image. With `recall`, the first image with enough objects calibrates all that follow.
     The other options are those of `run`.
     """
     started, named, folder = time.monotonic(), named_images(images), Folder.of(out, storage_options)
+    cascade = as_cascade(cascade)
     request = Request(cascade.audited(audit), recall, region, None, max_blocks)
     identity = {"cohort": True, **summary.recipe_identity(cascade), "region": repr(region), "recall": recall}
-    paths = [os.fspath(image) for image in named.values() if isinstance(image, str | os.PathLike)]
+    paths = [os.fspath(image) for image, _ in named.values() if isinstance(image, str | os.PathLike)]
     with ExitStack() as stack:
         held = stack.enter_context(claim(folder, identity, paths, overwrite))
         shown = stack.enter_context(open_progress(progress))
@@ -75,16 +87,21 @@ def run_cohort(
 
         runner, rows = _Runner(request, held, pool_for), list[dict[str, Any]]()
         overall.start("cohort", "images")
-        for name, source in named.items():
+        for name, (source, options) in named.items():
             overall.update(len(rows), len(named))
             overall.note(name)
             shown.subject(f"{name} ({len(rows) + 1} of {len(named)})")
-            rows.append(runner.run(name, partial(opener, source), shown) | {"location": _where(source)})
+            rows.append(runner.run(name, partial(opener, source, **options), shown) | {"location": _where(source)})
         if len(runner.bad_input) == len(rows):
             raise InputError(f"no image could be run. {rows[0]['image']}: {rows[0]['error']}")
         cohort = Cohort(folder, rows)
         runner.begin()
         cohort.write()
+        if earlier := runner.left_out(named):
+            text = f"{len(earlier):,} image(s) that ran earlier are not named now, and are left out of the tables"
+            warnings.warn(
+                f"{text}: {', '.join(earlier[:10])}. Name them too; they will not run again.", CascadeWarning, 2
+            )
         report_after_run(cohort)
         if cohort.failed:
             overall.fail(f"these images failed: {', '.join(cohort.failed)}")
@@ -123,6 +140,11 @@ class _Runner:
             for name in (*names.PRODUCTS, names.RUN) if inner.read_json(names.RUN) else ():
                 inner.remove(name)
         self.claim.begin()
+
+    def left_out(self, named: Collection[str]) -> list[str]:
+        """The other images that have a run in the folder."""
+        others = (name for name in self.claim.folder.names(names.IMAGES) if name not in named)
+        return [name for name in others if names.RUN in self.claim.folder.names(f"{names.IMAGES}/{name}")]
 
     def run(self, name: str, opened: Callable[[], Image], progress: Progress) -> dict[str, Any]:
         """The image's row in the cohort's table."""

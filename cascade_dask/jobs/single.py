@@ -6,7 +6,7 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from cascade_dask import checks
 from cascade_dask.detectors import Function, Torch
 from cascade_dask.errors import InputError, RunError, blame
 from cascade_dask.image import Image
+from cascade_dask.jobs.recheck import recheck
 from cascade_dask.planning.binding import bind
 from cascade_dask.planning.cascade import Cascade
 from cascade_dask.planning.region import parse_region
@@ -23,6 +24,7 @@ from cascade_dask.results import names, summary
 from cascade_dask.results.claim import Claim, claim
 from cascade_dask.results.folder import Folder
 from cascade_dask.results.result import Result
+from cascade_dask.results.stamp import stamp
 from cascade_dask.runtime.driver import Run
 from cascade_dask.runtime.launch import open_pool
 from cascade_dask.runtime.preflight import Preflight
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
 
 
 def run(
-    cascade: Cascade,
+    cascade: Cascade | str | os.PathLike[str],
     image: Any,
     out: str | os.PathLike[str],
     *,
@@ -53,7 +55,7 @@ def run(
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Result:
-    """Run `cascade` on `image`, or anything that `open_image` takes, into the folder `out`. Run it again to resume.
+    """Run a cascade or a recipe on anything that `open_image` takes, into the folder `out`. Run it again to resume.
 
     `recall` calibrates first, tuning the gates or learning one. `audit` replaces the cascade's; on a finished run, a
     larger one runs the audit alone. `client` is a Dask client or a scheduler's address, and `cluster` a file that
@@ -100,19 +102,24 @@ class Request:
         stages = bind(self.cascade, image)
         box = parse_region(self.region, image)
         identity = summary.identity(self._identity, image, box) | {"recall": self.recall}
+        inputs = summary.inputs(self.cascade, image)
+        # A detector's own file is known by its content.
+        written = stamp([path for path in inputs if path in image.location or os.path.isdir(path)])
         with (
-            claim(folder, identity, summary.inputs(self.cascade, image), self.overwrite) as held,
+            claim(folder, identity, inputs, self.overwrite) as held,
             pool() as workers,
             blame(f"the run in {folder} failed", RunError),
             Reported(progress, held) as shown,
         ):
-            workers.on_idle = shown.note
+            again = dataclasses.replace(self, until=None, overwrite=True)
+            recheck(held, written, lambda aside: again.run(image, aside, progress, lambda: nullcontext(workers)))
+            workers.on_note = shown.note
             workers.use(image, self.cascade)
             workers.require_reach(folder, stages[0], box)
             # What a probe found of the user's own model holds for every image of the same kind.
             is_probed = isinstance(self.cascade.stages[-1].model, Function | Torch)
             kind = image.axes, image.dtype, len(stages[-1].channels)
-            attempt = Run(workers, held, box, shown, started, self.max_blocks, self._found.get(kind))
+            attempt = Run(workers, held, box, shown, started, written, self.max_blocks, self._found.get(kind))
             if self.recall is not None:
                 _calibrate(attempt, self.recall)
             attempt.go(self.until)

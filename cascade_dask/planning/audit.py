@@ -41,34 +41,43 @@ def budget(share: float, blocks_run: int) -> int:
     return max(math.ceil(share * blocks_run), FEWEST_BLOCKS)
 
 
-def draw(plan: StagePlan, examined: BlockSet, near: Ints, count: int, seed: int) -> Sample:
-    """`count` skipped blocks of the region. Up to a quarter are near misses, and the rest are drawn evenly."""
+def draw(
+    plan: StagePlan, examined: BlockSet, near: Ints, count: int, seed: int, within: BlockSet | None = None
+) -> Sample:
+    """`count` skipped blocks of the region, or of those `within` masks. Up to a quarter are near misses."""
     grid, random = plan.tiling.blocks, np.random.default_rng(seed)
-    inside = len(examined) if plan.area is None else int(plan.home.holds(grid.indices(examined.ids())).sum())
-    skipped = plan.home.size - inside
+    if within is None:
+        inside = len(examined) if plan.area is None else int(plan.home.holds(grid.indices(examined.ids())).sum())
+        skipped = plan.home.size - inside
+    else:
+        skipped = len(within - examined)
     count = min(count, skipped)
-    near = near[plan.home.holds(grid.indices(near)) & ~examined.holds(near)]
+    near = near[asked(plan, within, near) & ~examined.holds(near)]
     # The very nearest all run. The next are sampled apart, if an even draw would take fewer of them.
     each = int(count * _NEAR_SHARE / 2)
     nearest, following = near[:each], near[each : each * (1 + _NEAR_ODDS)]
     following = following[: len(following) * (count * _NEAR_ODDS < skipped)]
     drawn = random.choice(following, min(each, len(following)), replace=False)
     others = skipped - len(nearest) - len(following)
-    even = _evenly(
-        plan, examined, near[: skipped - others], min(count - len(nearest) - len(drawn), others), others, random
-    )
+    apart, wanted = near[: skipped - others], min(count - len(nearest) - len(drawn), others)
+    if within is None and others >= plan.home.size / 4 and wanted <= others / 4:
+        even = _by_trial(plan, examined, apart, wanted, random)
+    else:
+        among = BlockSet.covering(plan.tiling, plan.extent) if within is None else within
+        even = (among - examined - BlockSet.of(plan.tiling, apart)).sample(wanted, random)
     strata = [(nearest, len(nearest)), (drawn, len(following)), (even, others)]
     weights = [np.full(len(blocks), size / max(len(blocks), 1)) for blocks, size in strata]
     return Sample(np.concatenate([blocks for blocks, _ in strata]), np.concatenate(weights), skipped)
 
 
-def _evenly(
-    plan: StagePlan, examined: BlockSet, apart: Ints, count: int, among: int, random: np.random.Generator
-) -> Ints:
+def asked(plan: StagePlan, within: BlockSet | None, blocks: Ints) -> Array:
+    """Which blocks the audit speaks for."""
+    return plan.home.holds(plan.tiling.blocks.indices(blocks)) if within is None else within.holds(blocks)
+
+
+def _by_trial(plan: StagePlan, examined: BlockSet, apart: Ints, count: int, random: np.random.Generator) -> Ints:
+    """An even draw that costs nothing for the blocks that it leaves, of which a huge image has too many to list."""
     home, grid = plan.home, plan.tiling.blocks
-    if among < home.size / 4 or count > among / 4:
-        left = (BlockSet.covering(plan.tiling, plan.extent) - examined).ids()
-        return random.choice(np.setdiff1d(left, apart), count, replace=False)
     blocks = np.empty(0, np.int64)
     while len(blocks) < count:
         tried = grid.ids(random.integers(home.lo, home.hi, (2 * count + 8, len(home.lo))))

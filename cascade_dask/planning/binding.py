@@ -69,7 +69,7 @@ def bind(cascade: Cascade, image: Image) -> list[Bound]:
     for index, stage in enumerate(cascade.stages):
         with in_stage(index):
             bound.append(_bind(index, stage, image, joined, cascade.connectivity or joined))
-            if index and bound[-1].level_index > bound[-2].level_index:
+            if index and bound[-1].level_index > bound[-2].level_index and cascade.stages[index - 1].model.reads_voxels:
                 raise InputError(
                     f"level {bound[-1].level_index} is coarser than the stage before it, at level "
                     f"{bound[-2].level_index}. List the stages from coarse to fine."

@@ -105,6 +105,26 @@ class BlockSet:
         parts = [self.tiling.ids(group, bits) for group, bits in self.bits.items()]
         return np.sort(np.concatenate([np.empty(0, np.int64), *parts]))
 
+    def bounds(self) -> Box:
+        """The least box of block indices that holds them all. There must be one."""
+        groups = np.fromiter(self.bits, np.int64)
+        places = self.tiling.groups.indices(groups)
+        outer = ((places == places.min(axis=0)) | (places == places.max(axis=0))).any(axis=1)
+        parts = (
+            self.tiling.blocks.indices(self.tiling.ids(group, self.bits[group])) for group in groups[outer].tolist()
+        )
+        ends = np.array([(part.min(axis=0), part.max(axis=0)) for part in parts])
+        return Box.between(ends[:, 0].min(axis=0), ends[:, 1].max(axis=0) + 1)
+
+    def sample(self, count: int, random: np.random.Generator) -> Ints:
+        """`count` of the blocks, drawn evenly, without listing them all."""
+        groups = sorted(self.bits)
+        firsts = np.cumsum([0, *(self.bits[group].bit_count() for group in groups)])
+        ranks = random.choice(firsts[-1], count, replace=False)
+        for at, members in by_value(np.searchsorted(firsts, ranks, "right") - 1):
+            ranks[members] = self.tiling.ids(groups[at], self.bits[groups[at]])[ranks[members] - firsts[at]]
+        return ranks
+
     def holds(self, ids: Ints) -> NDArray[np.bool_]:
         group, place = self.tiling.split(ids)
         held = np.zeros(len(ids), bool)

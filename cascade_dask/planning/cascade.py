@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from cascade_dask import checks, units
-from cascade_dask.detectors import Detector, as_detector
+from cascade_dask.detectors import Detector, Mask, as_detector
 from cascade_dask.errors import InputError
 
 Size = int | Sequence[int]
@@ -129,6 +129,11 @@ class Cascade:
         if len(self.stages) == 1 or self.rule == "chunk":
             return 0.0
         return 0.05 if self.audit is None else self.audit
+
+    @property
+    def restricting(self) -> list[int]:
+        """The gates that are masks, which an object must touch to count."""
+        return [i for i, gate in enumerate(self.stages[:-1]) if isinstance(gate.model, Mask) and gate.model.restrict]
 
     def dense(self) -> Cascade:
         """The last stage alone, which runs on every block."""

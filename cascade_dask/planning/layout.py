@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,6 +53,12 @@ class StagePlan:
     def home(self) -> Box:
         """The indices of the blocks that meet the area."""
         return self.extent.cells(self.tiling.blocks.cell)
+
+    def around(self, blocks: BlockSet | None) -> StagePlan:
+        """This plan with its area cut to the box of `blocks`, so that following stays near them."""
+        if not blocks:
+            return self
+        return dataclasses.replace(self, area=blocks.bounds().scale(self.tiling.blocks.cell).meet(self.extent))
 
     def blocks_of(self, keys: Ints) -> Ints:
         """The block that holds each voxel."""

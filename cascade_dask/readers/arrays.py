@@ -89,6 +89,8 @@ def in_memory(array: Any, location: str = IN_MEMORY) -> Layout:
     axes = None
     if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
         raise InputError(f"the image is a {type(array).__name__}, but must be a path, a URL or an array")
+    if np.ma.is_masked(array):
+        raise InputError("the image is a masked array. Pass its .filled(0), or use a mask gate.")
     if hasattr(array, "dims") and hasattr(array, "coords"):  # xarray
         array, axes = array.data, axis_letters(array.dims)
     if hasattr(array, "dask"):

@@ -1,6 +1,7 @@
 """Turns a format's `Layout` into an `Image`: one axis order, chosen channels, and factors between levels."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from cascade_dask import checks, units
-from cascade_dask.errors import InputError
+from cascade_dask.errors import CascadeWarning, InputError
 from cascade_dask.geometry import Box, Level
 from cascade_dask.image import Array, Image, Source, pick_channels
+from cascade_dask.readers.arrays import IN_MEMORY
 from cascade_dask.readers.layout import Layout, StoredLevel
 from cascade_dask.readers.placement import frame_of, placement, sized
 from cascade_dask.readers.stored import Stored
@@ -62,6 +64,10 @@ def stack_levels(layouts: list[Layout]) -> Layout:
     first = layouts[0]
     if len(named := {layout.axes for layout in layouts} - {None}) > 1:
         raise InputError(f"the levels have the axes {' and '.join(sorted(map(str, named)))}, but need the same")
+    shapes = [layout.levels[0].array.shape for layout in layouts]
+    if first.location != IN_MEMORY and len(set(shapes)) < len(shapes):
+        text = "Some of the files have one shape, yet a list is read as the levels of one image."
+        warnings.warn(f"{text} For several images, use run_cohort.", CascadeWarning, stacklevel=3)
     # Only the first level's metadata counts: tools that shrink an image often leave its pixel size as it was.
     levels = [first.levels[0], *(StoredLevel(layout.levels[0].array) for layout in layouts[1:])]
     location = " + ".join(dict.fromkeys(layout.location for layout in layouts))
@@ -83,6 +89,9 @@ def assemble(layout: Layout, axes: Any, channel: Any, time: int | None, voxel_si
     known = layout.channel_names if len(layout.channel_names) == count else tuple(map(str, range(count)))
     channels = pick_channels(channel, known)
     if voxel_size is not None:
+        if axes is not None and list(order) != sorted(order) and len(set(map(str, checks.listed(voxel_size)))) > 1:
+            text = f"voxel_size is taken in the order {', '.join(n for n in names if n != 't')}, not that of axes."
+            warnings.warn(text, CascadeWarning, stacklevel=3)
         layout = sized(layout, order, names, voxel_size)
     frame = frame_of(layout, order, names)
     lengths = [1.0 if n == "t" else units.microns(unit) for n, unit in zip(names, frame.units, strict=True)]

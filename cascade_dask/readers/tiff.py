@@ -36,10 +36,14 @@ class Segments(Chunked):
     grid: Shape
     sparse: bool
     """Whether the scanner leaves out tiles by design, so that an absent one says nothing about the pyramid."""
+    by_pages: bool
+    """Whether series are formed from like pages, and not from tifffile's own notes."""
 
     @cached_property
     def pages(self) -> tuple[threading.Lock, Any]:
         with _open(self.location) as file:
+            if self.by_pages:
+                _as_stack(file)
             # tifffile only logs a failed read, and goes on with the pages that it has reached.
             _check_whole(self.location, file, chosen := file.series[self.series], OSError)
             return threading.Lock(), chosen.levels[self.level]
@@ -104,14 +108,28 @@ def _open(location: Location) -> tifffile.TiffFile:
     return tifffile.TiffFile(location.url if location.is_local else location.open())
 
 
+def _is_appended(file: Any) -> bool:
+    """tifffile makes a series of each plane of a stack that was written one plane at a time."""
+    if not file.is_shaped or len(file.series) < 2:
+        return False
+    return len({(item.shape, item.dtype, item.name, len(item)) for item in file.series}) == 1 == len(file.series[0])
+
+
+def _as_stack(file: Any) -> None:
+    file.is_shaped = False
+    vars(file).pop("series", None)
+
+
 def open_tiff(location: Location, series: Series, plane: bool = False) -> Layout:
     """A `plane` of a folder is read by itself, though its OME metadata may describe all the others."""
     with _open(location) as file:
         if plane:
             file.is_ome = False
+        if series is None and _is_appended(file):
+            _as_stack(file)
         images = [i for i, item in enumerate(file.series) if item.name.lower() not in _NOT_IMAGES]
         if not images:
-            raise InputError(f"{location} holds no image")
+            raise InputError(f"{location} holds no image; it may be truncated or damaged")
         index = images[pick_series(location, [file.series[i].name for i in images], series)]
         chosen = file.series[index]
         if file.is_bif or (file.is_philips and chosen.kind != "philips"):
@@ -166,4 +184,6 @@ def _stored(location: Location, index: int, level: int, series: Any) -> Stored:
         raise InputError(f"{location} lists {len(page.dataoffsets)} tiles or strips for a grid of {grid[-page.ndim :]}")
     # Scanners leave out the tiles of bare glass, which is white.
     fill = 255 if page.samplesperpixel == 3 and dtype == np.uint8 else page.nodata
-    return Segments(shape, dtype, chunks, fill, location, index, level, grid, series.kind == "philips")
+    return Segments(
+        shape, dtype, chunks, fill, location, index, level, grid, series.kind == "philips", not series.parent.is_shaped
+    )

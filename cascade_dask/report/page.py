@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from cascade_dask.drawing import overview
-from cascade_dask.notebook import cell_text, duration, recall_text
+from cascade_dask.notebook import audit_text, cell_text, duration, recall_text, share_text
 from cascade_dask.report import shapes
 from cascade_dask.report.gallery import CloseUp, Gallery
 from cascade_dask.results.cohort import Cohort
@@ -30,9 +30,17 @@ def _templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         optimized=False,
     )
-    helpers = (shapes.data_url, shapes.rectangles, shapes.dots, shapes.outline, shapes.figure, duration, recall_text)
+    helpers: tuple[Any, ...] = (
+        shapes.data_url,
+        shapes.rectangles,
+        shapes.dots,
+        shapes.outline,
+        shapes.figure,
+        duration,
+    )
+    helpers += (audit_text, recall_text, share_text)
     environment.filters |= {helper.__name__: helper for helper in helpers} | {"text": cell_text}
-    environment.globals |= {"GROUND": overview.GROUND, "OBJECT": overview.OBJECT, "MISSED": overview.MISSED}
+    environment.globals |= {"GROUND": overview.GROUND, "MISSED": overview.MISSED}
     return environment
 
 

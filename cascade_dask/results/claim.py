@@ -69,6 +69,13 @@ def claim(folder: Folder, identity: dict[str, Any], inputs: Sequence[str], overw
                 f"{folder} holds {', '.join(present[:3])}{', …' * (len(present) > 3)}, and no run. "
                 "Give a new or empty folder."
             )
+        if before and "cohort" in before["identity"] and "cohort" not in identity:
+            raise InputError(
+                f"{folder} holds a cohort. To add an image, give it with the others, which will not run again. "
+                "For a run of its own, give a new folder."
+            )
+        if before and not overwrite and "cohort" in identity and "cohort" not in before["identity"]:
+            raise InputError(f"{folder} holds the run of one image, and these are several. Give a new folder.")
         # The audit changes no object, so one run can have any.
         if (
             before

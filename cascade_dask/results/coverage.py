@@ -21,13 +21,15 @@ _REASONS = (Reason.FLAGGED, Reason.FOLLOWED, Reason.SAMPLED, Reason.ACCEPTED)
 class Coverage:
     """`blocks` are disjoint, and `near` are the gate's near misses, nearest first.
 
-    `crowding` is how many of the `objects` begin in an object's block, on average.
+    `crowding` is how many of the `objects` begin in an object's block, on average. `within` are the blocks under
+    the cascade's masks, where those are known.
     """
 
     blocks: dict[Reason, BlockSet]
     near: Ints
     objects: int
     crowding: float
+    within: BlockSet | None
 
     @property
     def filled(self) -> BlockSet:
@@ -47,6 +49,7 @@ class Coverage:
     def write(self, folder: Folder) -> None:
         arrays: dict[str, Any] = {reason.name: self.blocks[reason].packed() for reason in _REASONS}
         arrays |= {"near": self.near, "objects": np.array(self.objects), "crowding": np.array(self.crowding)}
+        arrays |= {} if self.within is None else {"within": self.within.packed()}
         folder.write_arrays(names.COVERAGE, arrays, durable=True)
 
     @classmethod
@@ -54,4 +57,5 @@ class Coverage:
         lost = f"a larger audit needs the run's {names.COVERAGE}; without it, give a new folder or overwrite"
         with blame(lost), folder.arrays(names.COVERAGE) as file:
             blocks = {reason: BlockSet.unpacked(tiling, file[reason.name]) for reason in _REASONS}
-            return cls(blocks, file["near"], int(file["objects"]), float(file["crowding"]))
+            within = BlockSet.unpacked(tiling, file["within"]) if "within" in file else None
+            return cls(blocks, file["near"], int(file["objects"]), float(file["crowding"]), within)

@@ -51,11 +51,15 @@ class Report:
 
 
 class Handover(NamedTuple):
-    """What a gate leaves the next stage: its mask, the part of it to fill, and the near misses, nearest first."""
+    """What a gate leaves the next stage: its mask, the part of it to fill, and the near misses, nearest first.
+
+    `within` are the last stage's blocks under the masks that the cascade begins with, if it does.
+    """
 
     flagged: BlockSet
     filled: BlockSet
     near: Ints
+    within: BlockSet | None = None
 
 
 def record_name(label: str) -> str:
@@ -123,11 +127,13 @@ class Journal:
             "filled": handover.filled.packed(),
             "near": handover.near,
         }
+        masks |= {} if handover.within is None else {"within": handover.within.packed()}
         self.folder.write_arrays(self.path("end.npz"), {"notes": np.array(to_json(notes).encode()), **masks}, True)
 
-    def read_end(self, tiling: Tiling) -> tuple[dict[str, Any], Handover] | None:
+    def read_end(self, tiling: Tiling, last: Tiling) -> tuple[dict[str, Any], Handover] | None:
         if "end.npz" not in self.folder.names(self.name):
             return None
         with self.folder.arrays(self.path("end.npz")) as file:
             flagged, filled = (BlockSet.unpacked(tiling, file[key]) for key in ("flagged", "filled"))
-            return json.loads(file["notes"].item()), Handover(flagged, filled, file["near"])
+            within = BlockSet.unpacked(last, file["within"]) if "within" in file else None
+            return json.loads(file["notes"].item()), Handover(flagged, filled, file["near"], within)

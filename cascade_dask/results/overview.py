@@ -11,7 +11,7 @@ import numpy as np
 
 from cascade_dask import checks
 from cascade_dask.drawing.backdrop import Allowance, Backdrop, read_backdrop
-from cascade_dask.drawing.overview import Cells, Kind, Marks, Overview, lay_out
+from cascade_dask.drawing.overview import Cells, Kind, Marks, Overview, lay_out, object_colour
 from cascade_dask.drawing.shading import shown_channels
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
@@ -75,7 +75,7 @@ class Scene:
             time = self._busiest(area) if time is None else checks.whole("time", time, area.lo[0], area.hi[0] - 1)
             area, view = (box.along(0, time, time + 1) for box in (area, view))
             objects, missed = self._at(objects, names.OBJECTS, time), self._at(missed, names.AUDIT, time)
-            caption.append(f"Time point {time:,} of {whole.hi[0]:,}; the counts are of this one.")
+            caption.append(f"Time point t = {time:,}, of 0 to {whole.hi[0] - 1:,}; the counts are of this one.")
         elif time is not None:
             raise InputError(f"time is {time}, but the image has the axes {', '.join(layout.axes)}. Leave it out.")
         backdrop = read_backdrop(self.image, area, self._allowance(self.image)) if self.image else None
@@ -96,7 +96,9 @@ class Scene:
                 where = "" if found.is_whole else ", from evenly spaced parts of the table"
                 caption.append(f"A random {len(drawn.ids):,} of the {what} are marked{where}.")
         count = None if not objects else objects.count if lead or not self.summary else self.summary["objects"]
-        return Overview(panels, cells.kinds, skipped, count, missed.count if missed else 0, caption)
+        return Overview(
+            panels, cells.kinds, skipped, count, missed.count if missed else 0, caption, object_colour(layout)
+        )
 
     def _labels(self, view: Box, backdrop: Backdrop | None) -> Backdrop | None:
         """For objects so large that a mark does not show where they lie."""

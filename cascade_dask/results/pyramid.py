@@ -15,6 +15,7 @@ from cascade_dask.image import Array, Image
 from cascade_dask.planning.pyramid import Output
 from cascade_dask.readers import LEVEL_SEPARATOR
 from cascade_dask.results.folder import Folder, to_json
+from cascade_dask.results.stamp import stamp
 
 _MARK = "unfinished.json"
 _GROUP = "zarr.json"
@@ -45,6 +46,10 @@ class PyramidFolder:
     def begin(self, image: Image, outputs: list[Output], method: str, overwrite: bool) -> bool:
         """Take the folder, or take up the same pyramid where it stopped. False if that is finished."""
         out = PurePosixPath(str(self.folder))
+        if out.suffix.lower() in (".tif", ".tiff", ".svs", ".n5", ".h5", ".ims"):
+            raise InputError(
+                f"the output is {out.name}, but a pyramid is an OME-Zarr folder. End its name in .ome.zarr."
+            )
         for location in image.location.split(LEVEL_SEPARATOR):
             source = PurePosixPath(location if "://" in location else os.path.realpath(location))
             if out.is_relative_to(source) or source.is_relative_to(out):
@@ -76,6 +81,11 @@ class PyramidFolder:
             for output in outputs:
                 self.folder.write(f"{output.number}/zarr.json", self._array(output).kvstore["zarr.json"])
         return True
+
+    def is_current(self, image: Image) -> bool:
+        """Whether the source's files are as they were when this pyramid was finished."""
+        (multiscale,) = self.folder.read_json(_GROUP)["attributes"]["ome"]["multiscales"]
+        return bool(multiscale["metadata"].get("stamp") == stamp(image.location.split(LEVEL_SEPARATOR)))
 
     def _array(self, output: Output) -> Any:
         """An empty array in memory, where tensorstore encodes a shard, which then lands in one write."""
@@ -126,7 +136,7 @@ class PyramidFolder:
                 {"type": "translation", "translation": self._stored(translation, 0.0)},
             ]
             datasets.append({"path": str(output.number), "coordinateTransformations": steps})
-        about = _about(image, outputs, method)
+        about = _about(image, outputs, method) | {"stamp": stamp(image.location.split(LEVEL_SEPARATOR))}
         about |= {"voxel_offset": self._stored(image.origin, 0)} if any(image.origin) else {}
         ome: dict[str, Any] = {
             "version": "0.5",

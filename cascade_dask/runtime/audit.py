@@ -36,7 +36,7 @@ class Audit:
         self.pool, self.plan, self.coverage, self.progress = pool, plan, coverage, progress
         self._started, self._seed = time.monotonic(), pool.session.cascade.seed
         count, covered = audit.budget(share, coverage.work), coverage.covered()
-        self.sample = audit.draw(plan, covered, coverage.near, count, self._seed)
+        self.sample = audit.draw(plan, covered, coverage.near, count, self._seed, coverage.within)
         progress.start("audit")
         journal = held.journal.part(f"audit-{count}")
         self.scanned = Scanned(pool, plan, journal, BlockSet(plan.tiling), apart_from=covered)
@@ -50,7 +50,7 @@ class Audit:
         members = missed.members(missed.write_table(names.AUDIT))
         blocks = coverage.blocks | {Reason.AUDITED: self.scanned.examined}
         write_mask(missed.claim.folder, self.pool.session.image, plan, blocks)
-        held = audit.shares(sample.blocks, members[plan.home.holds(plan.tiling.blocks.indices(members[:, 0]))])
+        held = audit.shares(sample.blocks, members[audit.asked(plan, coverage.within, members[:, 0])])
         bounds = audit.recall(coverage.objects, missed.objects, sample.weights, held, coverage.crowding)
         self.progress.finish(f"{len(sample.blocks):,} skipped blocks, {missed.objects:,} missed objects")
         return {

@@ -80,6 +80,12 @@ class Detection:
         self.threshold = -math.inf
         return ((cut.core, scores) for cut, scores in self._scored(self._cuts(groups)) if scores is not None)
 
+    def together(self, ids: Ints, box: Box) -> Iterator[tuple[Box, Array]]:
+        """As `scores`, but from one call on the `box` that neighbouring blocks fill."""
+        self.threshold = -math.inf
+        cuts = self.reader.cuts(self.reader.whole(ids), (np.array([box.lo]), np.array([box.hi])))
+        return ((cut.core, scores) for cut, scores in self._scored(cuts) if scores is not None)
+
     @property
     def _floor(self) -> float:
         """A gate that watches for near misses needs the scores below its threshold too."""
@@ -141,6 +147,8 @@ class Detection:
             return None
         core = checked(scores, cut.patch.voxels.shape[1:], self.plan.window.trim)[cut.keep]
         peak = core.max()
+        if peak != peak and np.isnan(cut.patch.voxels).any():
+            raise InputError("the image holds NaN. Replace it, or use a function that starts with numpy.nan_to_num.")
         if peak != peak:
             raise InputError("the detector returned NaN, which is neither foreground nor background")
         if self.plan.watches is not None and (hints := Hints.of_scores(self.plan, core, cut.core, float(peak))):

@@ -20,6 +20,7 @@ from cascade_dask.results.journal import Handover, Journal, Witness
 from cascade_dask.results.masks import Reason, write_mask
 from cascade_dask.runtime.absent import check_absent
 from cascade_dask.runtime.audit import Audit, would_grow
+from cascade_dask.runtime.doubts import doubt
 from cascade_dask.runtime.merge import Tree
 from cascade_dask.runtime.preflight import Preflight
 from cascade_dask.runtime.probe import Finding, probe_again
@@ -29,7 +30,7 @@ from cascade_dask.runtime.stage import Scanned, verify
 if TYPE_CHECKING:
     from cascade_dask.runtime.pool import Pool
 
-_HALO_ROUNDS = 3
+_HALO_ROUNDS = 5
 _DROPPED_GROUPS = 512
 
 
@@ -42,7 +43,7 @@ def last_journal(held: Claim) -> Journal:
 class Run:
     """One attempt at the run of the pool's session.
 
-    After calibration, `fine` is what it found of the last stage. If this
+    `stamp` is that of its input files. After calibration, `fine` is what it found of the last stage. If this
     attempt ran the calibration, `is_checked` says that the blocks which that left in the journal are current.
     """
 
@@ -51,6 +52,7 @@ class Run:
     region: Box | None
     progress: Progress
     started: float
+    stamp: str
     max_blocks: int | None = None
     fine: Finding | None = None
     is_checked: bool = False
@@ -70,11 +72,13 @@ class Run:
                 self._write_mask(self.preflight.plans[index + 1], {Reason.FLAGGED: flagged})
                 counts = {"blocks_flagged": len(flagged), "blocks_total": flagged.tiling.blocks.count}
                 folder.write_json(names.STOP, {"stage": index + 1, "mask": names.mask(index + 1), **counts})
+                self.progress.start(f"before stage {index + 1}, as until (--until) asked")
                 return
         audit = self._last(handover)
         self.claim.confirm()
         witnesses = [end.pop("witnesses") for end in self._ends]
-        folder.write_json(names.WITNESSES, {"findings": self.preflight.saved(), "blocks": witnesses})
+        saved = {"findings": self.preflight.saved(), "blocks": witnesses, "stamp": self.stamp}
+        folder.write_json(names.WITNESSES, saved)
         session, seconds = self.pool.session, self._earlier_seconds + time.monotonic() - self.started
         more = {"audit": audit, "calibration": session.cascade.calibration, "warnings": self.preflight.warnings}
         plans = self.preflight.plans
@@ -95,13 +99,15 @@ class Run:
         for plan, blocks in zip(preflight.plans, saved["blocks"], strict=True):
             verify(self.pool, plan, (Witness(*block) for block in blocks), str(folder))
         preflight.warn()
+        self.progress.start("run")
+        self.progress.finish("finished earlier, so its objects are not searched for again")
         if names.SUMMARY not in folder.names():
             share = max(share, done["recipe"]["audit"])
         if would_grow(done["audit"], share, done["stages"][-1]["blocks_run"]):
             plan = preflight.plans[-1]
             coverage = Coverage.read(folder, plan.tiling)
             self.claim.begin()
-            audit = Audit(self.pool, plan, self.claim, coverage, share, self.progress)
+            audit = Audit(self.pool, plan.around(coverage.within), self.claim, coverage, share, self.progress)
             done["recipe"]["audit"] = share
             self.claim.confirm()
             folder.write_json(self._set_aside, done)
@@ -130,7 +136,7 @@ class Run:
         plan, after = self.preflight.plans[index : index + 2]
         journal = self.claim.journal.part(f"stage-{index}")
         self.progress.start(f"stage {index} (level {plan.bound.level_index})")
-        if ended := journal.read_end(after.tiling):
+        if ended := journal.read_end(after.tiling, self.preflight.plans[-1].tiling):
             end, handover = ended
             verify(self.pool, plan, (Witness(*block) for block in end["witnesses"]), str(self.claim.folder))
             self._write_mask(plan, {Reason.FLAGGED: given.flagged})
@@ -144,19 +150,31 @@ class Run:
         groups = np.fromiter(dropped.bits, np.int64)
         small = dropped.only(groups[np.argsort(shuffled(groups))[:_DROPPED_GROUPS]].tolist()).ids()
         near = np.concatenate([small[np.argsort(shuffled(small))], np.setdiff1d(scanned.hints.near, small, True)])
-        handover = Handover(flagged, BlockSet.of(after.tiling, scanned.hints.accepted()) & flagged, near)
+        filled = BlockSet.of(after.tiling, scanned.hints.accepted())
+        within = self._within(index, tree, given.within)
+        if within is not None and after.bound.index == len(self.preflight.stages) - 1:
+            flagged &= within
+        handover = Handover(flagged, filled & flagged, near, within)
         self._write_mask(plan, {Reason.FLAGGED: given.flagged})
         journal.write_end(self._end(scanned, tree, {}), handover)
         return handover
+
+    def _within(self, index: int, tree: Tree, before: BlockSet | None) -> BlockSet | None:
+        """A mask that comes after another kind of gate was not read everywhere, so its blocks are not known."""
+        if not set(range(index + 1)) <= set(self.pool.session.cascade.restricting):
+            return before
+        under = tree.flag(self.preflight.plans[-1])[0]
+        return under if before is None else under & before
 
     def _last(self, given: Handover) -> dict[str, Any] | None:
         """Run the last stage and write its results. Gives the audit's figures."""
         index, journal = len(self._ends), last_journal(self.claim)
         self.progress.start(f"stage {index} (level {self.preflight.stages[index].level_index})")
         scanned, tree = self._objects(index, journal, given)
+        if text := doubt(self.pool.session.cascade.stages[index], scanned.plan, scanned.fullest):
+            self.preflight.tell(text)
         if tree.unsplit:
             self.preflight.tell(f"{tree.unsplit:,} component(s) are too large to split, and count as one object each.")
-        self.progress.note("writing the table and the labels")
         tree.write()
         filled, beyond = scanned.filled, scanned.examined - given.flagged
         blocks = {
@@ -167,7 +185,7 @@ class Run:
         }
         self._end(scanned, tree, blocks)
         coverage, share = (
-            Coverage(blocks, given.near, tree.objects, tree.crowding),
+            Coverage(blocks, given.near, tree.objects, tree.crowding, given.within),
             self.pool.session.cascade.audit_share,
         )
         if index:
@@ -184,7 +202,6 @@ class Run:
         self._earlier_seconds += scanned.earlier_seconds
         if len(scanned.hints.blank):
             self.pool.call(check_absent, scanned.plan, scanned.hints.blank, gpu=scanned.gpu)
-        self.progress.note("merging objects")
         self.claim.confirm()
         return scanned, Tree(self.pool, scanned, self.claim)
 
@@ -193,23 +210,28 @@ class Run:
         preflight = self.preflight
         for _ in range(_HALO_ROUNDS):
             plan = preflight.plans[index]
+            plan = plan if plan.is_gate else plan.around(given.within)
             limit = None if plan.is_gate and index == 0 else self.max_blocks
             scanned = Scanned(self.pool, plan, journal, given.flagged, filled=given.filled, max_blocks=limit)
             if scanned.resume() and (plan.is_gate or not self.is_checked):
                 verify(self.pool, plan, scanned.witnesses, str(self.claim.folder))
             scanned.filled -= scanned.sampled
             scanned.run(self.progress)
-            finding = preflight.findings[index]
-            fullest = max(scanned.witnesses, key=lambda witness: (witness.voxels, -witness.block), default=None)
+            finding, fullest = preflight.findings[index], scanned.fullest
             if not (finding.doubtful and fullest and fullest.voxels):
                 return scanned
-            preflight.findings[index] = self.pool.call(probe_again, plan, finding, fullest, gpu=scanned.gpu)
+            preflight.findings[index] = self.pool.call(
+                probe_again, plan, finding, fullest, scanned.beside(fullest.block), gpu=scanned.gpu
+            )
             preflight.warn()
             if preflight.findings[index].context == finding.context:
                 return scanned
             self.claim.folder.remove(journal.name)
             self._save_findings()
-        raise InputError(f"stage {index}: the detector reaches further each time it is measured. Give its halo.")
+        raise InputError(
+            f"stage {index}: the detector reaches further each time it is measured, as filling holes or "
+            "removing small objects can. Give a halo as large as the largest object."
+        )
 
     def _end(self, scanned: Scanned, tree: Tree, blocks: dict[Reason, BlockSet]) -> dict[str, Any]:
         """Note a finished stage's figures."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 import sys
 import time
 from dataclasses import dataclass
@@ -88,15 +89,15 @@ class Plan:
         return html_table("Plan", *self.table(), self.notes)
 
 
-def plan(cascade: Cascade, image: Any, *, region: Any = None) -> Plan:
+def plan(cascade: Cascade | str | os.PathLike[str], image: Any, *, region: Any = None) -> Plan:
     """Check `cascade` against `image`, and try each stage on a few blocks in this process. Nothing is written."""
     memory = _Memory()
     session = Session.checked(open_image(image), cascade, "auto")
-    image = session.image
+    image, cascade = session.image, session.cascade
     stages, box = bind(cascade, image), parse_region(region, image)
     findings = [probe(session, stage, stages[0], box) for stage in stages]
     plans = lay_out(cascade, image, stages, [finding.context for finding in findings], box)
-    notes = [text for index, finding in enumerate(findings) if (text := finding.warning(index))]
+    notes = [text for index, finding in enumerate(findings) for text in finding.warnings(index)]
     notes += [
         f"stage {stage.index}: level {stage.level_index} is not stored. It is computed as it is read, which costs a "
         f"read of {'the whole' if stage.index == 0 and box is None else 'the same part'} of level {len(image) - 1}."

@@ -22,7 +22,7 @@ def write_levels(pool: Pool, claim: Claim, rungs: list[Rung], shards: list[int])
         found = families(rungs[0], rungs[1], shards)
         count = min(len(found), len(shards) // TASK_SHARDS, _MOST_TASKS * max(pool.slots(), 1))
         calls = [(claim, rungs[0], rungs[1], found[first::count]) for first in range(count)]
-        shards, rungs = sorted(itertools.chain(*pool.map(coarsen, calls))), rungs[1:]
+        shards, rungs = sorted(itertools.chain(*pool.map(coarsen, calls, doing="writing coarser labels"))), rungs[1:]
     if len(rungs) > 1 and shards:
         pool.call(coarsen_rest, claim, rungs, shards)
 

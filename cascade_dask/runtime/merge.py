@@ -41,7 +41,9 @@ class Tree:
         leaf_of = {group: leaf for leaf, bundle in enumerate(bundles) for group in bundle}
         self.leaves = [Node(0, leaf, leaf + 1) for leaf in range(len(bundles))]
         calls = ((self.merge, node, *_inputs(scanned, bundles[node.first], leaf_of)) for node in self.leaves)
-        self.closed: dict[Node, Closed] = dict(zip(self.leaves, pool.map(tasks.merge_leaf, calls), strict=True))
+        self.closed: dict[Node, Closed] = dict(
+            zip(self.leaves, pool.map(tasks.merge_leaf, calls, doing="merging objects"), strict=True)
+        )
         self.tiers: list[dict[Node, list[Node]]] = []
         self.parent: dict[Node, Node] = {}
         below = self.leaves
@@ -85,7 +87,7 @@ class Tree:
         chunk = chunk_for(shards.cell, plan.tiling.blocks.cell[-1])
         labels = SparseZarr(folder, names.LABELS, shards, chunk, "uint32" if self.objects < 2**32 else "uint64")
         calls = [(self.merge, node, self.parent.get(node), bounds, self.claim, labels) for node in self.leaves]
-        self.pool.map(tasks.write_labels, calls)
+        self.pool.map(tasks.write_labels, calls, doing="writing the labels")
         image = self.pool.session.image
         ladder = rungs(labels, image, plan.bound.level_index)
         write_levels(self.pool, self.claim, ladder, self._groups)
@@ -108,7 +110,9 @@ class Tree:
         for part, (lo, hi) in enumerate(itertools.pairwise(bounds)):
             inside = [nodes[i] for i in np.flatnonzero((lasts >= lo) & (firsts < hi))]
             calls.append((self.merge, self.claim, name, part, bounds, inside, int(counts[lasts < lo].sum())))
-        self.crowding = max(sum(self.pool.map(tasks.number, calls)) / max(self.objects, 1), 1.0)
+        self.crowding = max(
+            sum(self.pool.map(tasks.number, calls, doing="writing the table")) / max(self.objects, 1), 1.0
+        )
         return bounds
 
     def _hand_down(self, bounds: Ints | None) -> None:

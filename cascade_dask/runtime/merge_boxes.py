@@ -31,8 +31,6 @@ def sighted(plan: StagePlan, runs: Runs, own: Ints, reported: BlockSet) -> tuple
     # Only the leaf that holds the middle of two sightings is sure to see all their rivals.
     pieces.marked[order[is_first][second[np.isin(groups.ids(shared // groups.cell), own)]]] = True
     pieces.marked[((pieces.hi - pieces.lo).prod(axis=1) < bound.min_size) & ~seen.cut] = True
-    if not plan.is_gate:
-        pieces.marked[((pieces.lo >= plan.extent.hi) | (pieces.hi <= plan.extent.lo)).any(axis=1)] = True
     if reported:
         run, block = plan.tiling.blocks.met(*within_group(plan, runs.start, pieces.lo, pieces.hi))
         pieces.marked[run[reported.holds(plan.tiling.blocks.ids(block))]] = True

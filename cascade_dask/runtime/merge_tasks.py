@@ -23,6 +23,7 @@ from cascade_dask.results.claim import Claim
 from cascade_dask.results.journal import Journal
 from cascade_dask.results.sparse_zarr import SparseZarr
 from cascade_dask.runtime.detect import score_columns
+from cascade_dask.runtime.restriction import wanted
 from cascade_dask.runtime.session import Session
 
 SAMPLE_EVERY = 2**10
@@ -105,10 +106,12 @@ def merge_leaf(
         from cascade_dask.runtime import merge_boxes
 
         pieces, ends = merge_boxes.sighted(plan, runs, own, examined)
+        if not plan.is_gate:
+            pieces.marked[~wanted(session, plan, pieces.lo, pieces.hi)] = True
         run, group = merge_boxes.reached(plan, runs.start, pieces)
         extra = {"start": runs.start, "lo": pieces.lo, "hi": pieces.hi}
     else:
-        pieces = _marked(plan, runs, examined)
+        pieces = _marked(session, plan, runs, examined)
         run, group = raster.reached(runs.start, runs.stop, plan.tiling.groups)
     row = np.minimum(np.searchsorted(leaves[:, 0], group), len(leaves) - 1)
     known = leaves[row, 0] == group
@@ -118,14 +121,14 @@ def merge_leaf(
     return _close(merge, node, pieces, _Border(*ends, np.arange(len(runs.start)), low, high), extra)
 
 
-def _marked(plan: StagePlan, runs: Runs, examined: BlockSet) -> Pieces:
-    """At a gate, a mark says that the object touches a skipped block; at the last stage, that it touches the region."""
+def _marked(session: Session, plan: StagePlan, runs: Runs, examined: BlockSet) -> Pieces:
+    """At a gate, a mark says that the object touches a skipped block; at the last stage, that it is `wanted`."""
     pieces = Pieces.of(runs, plan.bound.raster)
     if plan.is_gate and plan.bound.min_size > 1:
         run, block = plan.bound.raster.reached(runs.start, runs.stop, plan.tiling.blocks)
         pieces.marked[run[~examined.holds(block)]] = True
     elif not plan.is_gate:
-        pieces.marked[:] = ((pieces.lo < plan.extent.hi) & (pieces.hi > plan.extent.lo)).all(axis=1)
+        pieces.marked[:] = wanted(session, plan, pieces.lo, pieces.hi)
     return pieces
 
 
@@ -141,20 +144,20 @@ def merge_children(session: Session, merge: Merge, node: Node, children: list[No
     return _close(merge, node, Pieces.join(parts), _Border(*(column[order] for column in columns)), {"firsts": firsts})
 
 
-def _links(bound: Bound, border: _Border) -> tuple[Ints, Ints]:
-    """Pairs of pieces that belong to one object."""
+def _labels(bound: Bound, count: int, border: _Border) -> Ints:
+    """The object of each of `count` pieces."""
     if bound.finds_boxes:
         from cascade_dask.runtime.merge_boxes import same_sighting
 
         first, second = same_sighting(border.start, border.stop)
     else:
-        first, second = bound.raster.touching(border.start, border.stop)
-    return border.piece[first], border.piece[second]
+        first, second = bound.raster.links(border.start, border.stop)
+    return components(count, border.piece[first], border.piece[second])
 
 
 def _close(merge: Merge, node: Node, pieces: Pieces, border: _Border, extra: dict[str, Array]) -> Closed:
     bound = merge.plan.bound
-    label = components(len(pieces.key), *_links(bound, border))
+    label = _labels(bound, len(pieces.key), border)
     merged = pieces.combine(label)
     outward = (border.low < node.first) | (border.high >= node.stop)
     unsplit = 0

@@ -45,6 +45,7 @@ def scorer_of(detector: Detector, view: View, devices: list[str]) -> Iterator[Sc
                 del models.scorers[next(iter(models.scorers))]
             with blame(f"the {detector.kind} detector cannot be loaded"):
                 models.scorers[key] = detector.load(view, device)
+            object.__setattr__(models.scorers[key], "notes", view.notes)
         scorer = models.scorers[key]
         models.in_use[device] += 1
     try:
@@ -63,4 +64,5 @@ def _seen_of(detector: Detector, view: View) -> Hashable:
         return view.image.axes, view.image.levels[0].shape, view.level
     scale = (*(view.voxel_size or ()), *view.level.factors)
     # A network only checks the scale, and that of one scanner's slides differs in the third digit.
-    return seen, tuple(round(math.log(size) / 0.04) for size in scale) if detector.uses_gpu else scale
+    scale = tuple(round(math.log(size) / 0.04) for size in scale) if detector.uses_gpu else scale
+    return seen, scale, view.channel_names, view.image.channel_names

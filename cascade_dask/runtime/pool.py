@@ -48,7 +48,7 @@ class Pool:
     def __init__(self, client: Client, session: Session, workforce: Workforce) -> None:
         self.client, self._session, self.workforce = client, session, workforce
         self.name = f"cascade-{uuid.uuid4().hex}"
-        self.on_idle: Callable[[str], None] = lambda _: None
+        self.on_note: Callable[[str], None] = lambda _: None
         self.keeps_gpus = False
         self._parcels: dict[int, tuple[Any, str]] = {}
         self._numbers = itertools.count()
@@ -96,11 +96,17 @@ class Pool:
     def call(self, function: Callable[..., T], *args: Any, gpu: bool = False) -> T:
         return self.map(function, [args], gpu)[0]
 
-    def map(self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]], gpu: bool = False) -> list[T]:
-        """The results of independent calls, in order."""
+    def map(
+        self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]], gpu: bool = False, doing: str = ""
+    ) -> list[T]:
+        """The results of independent calls, in order. `doing` tells the user what they are for."""
         tasks = [Task(function, args) for args in calls]
         waiting = iter(tasks)
-        results = {id(task): result for task, result in self.stream(lambda: next(waiting, None), gpu)}
+        results: dict[int, T] = {}
+        for task, result in self.stream(lambda: next(waiting, None), gpu):
+            results[id(task)] = result
+            if doing:
+                self.on_note(f"{doing}, {len(results):,} of {len(tasks):,} parts")
         return [results[id(task)] for task in tasks]
 
     def stream(self, take: Callable[[], Task | None], gpu: bool = False) -> Iterator[tuple[Task, Any]]:
@@ -219,7 +225,7 @@ class Pool:
             self._served = self._looked
             return
         wanted = "a worker with a GPU" if gpu and self.slots() else "a worker"
-        self.on_idle(f"waiting for {wanted}")
+        self.on_note(f"waiting for {wanted}")
         patience = dask.config.get("cascade-dask.worker-wait", self.workforce.patience)
         if self._looked - self._served > dask.utils.parse_timedelta(patience):
             raise ClusterError(

@@ -49,9 +49,10 @@ class Preflight:
     def warn(self) -> None:
         """Tell the user what has not been told yet."""
         for index, finding in enumerate(self.findings):
-            self.tell(finding.warning(index))
+            for text in finding.warnings(index):
+                self.tell(text)
 
-    def tell(self, text: str | None) -> None:
-        if text and text not in self.warnings:
+    def tell(self, text: str) -> None:
+        if text not in self.warnings:
             self.warnings.append(text)
             warnings.warn(text, CascadeWarning, stacklevel=3)

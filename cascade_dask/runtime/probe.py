@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,25 +43,27 @@ class Finding:
     is_global: bool = False
     doubtful: bool = False
     untried: bool = False
+    notes: Sequence[str] = ()
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> Finding:
         context: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in saved["context"].items()}
         return cls(**{**saved, "context": Context(**context)})
 
-    def warning(self, index: int) -> str | None:
+    def warnings(self, index: int) -> list[str]:
+        texts = list(self.notes)
         if self.is_global:
-            return (
-                f"stage {index}: the detector's output depends on the block shape, as it does with instance or group "
-                "normalisation, scaling block by block, or randomness. No halo removes its seams, and another block "
-                "gives another result."
+            texts.append(
+                "the detector's output depends on the block shape, as it does with instance or group normalisation, "
+                "scaling block by block, or randomness. No halo removes its seams, and another block gives another "
+                "result. If it numbers its objects, set instances = true."
             )
-        if self.seam_error and self.seam_error > _WORTH_TELLING * self.spread:
-            return (
-                f"stage {index}: a halo of {list(self.context.halo or ())} leaves seams, where scores change by up to "
+        elif self.seam_error and self.seam_error > _WORTH_TELLING * self.spread:
+            texts.append(
+                f"a halo of {list(self.context.halo or ())} leaves seams, where scores change by up to "
                 f"{self.seam_error:.3g}. Raise the halo, or leave it out to have it measured."
             )
-        return None
+        return [f"stage {index}: {text}" for text in texts]
 
 
 def probe(session: Session, stage: Bound, first: Bound, region: Box | None) -> Finding:
@@ -68,9 +72,9 @@ def probe(session: Session, stage: Bound, first: Bound, region: Box | None) -> F
         own = scorer.context
         halo, align = _given(stage.halo, own.ndim), _given(stage.align, own.ndim)
         if stage.finds_boxes:
-            return _for_boxes(own, halo, align)
+            return dataclasses.replace(_for_boxes(own, halo, align), notes=scorer.notes)
         if own.halo is not None and own.align is not None:
-            return _built_in(own, halo, align)
+            return dataclasses.replace(_built_in(own, halo, align), notes=scorer.notes)
         base = session.image.levels[0]
         area = map_box(region or Box.of(base.shape), base, first.level)
         centre = np.add(area.lo, area.hi) // 2
@@ -87,11 +91,38 @@ def probe(session: Session, stage: Bound, first: Bound, region: Box | None) -> F
         return finding
 
 
-def probe_again(session: Session, plan: StagePlan, finding: Finding, witness: Witness) -> Finding:
-    """The same test on a real block with foreground. The halo grows if it was measured, and measured too small."""
-    stage, context = plan.bound, finding.context
-    if stage.finds_boxes:
+def probe_again(session: Session, plan: StagePlan, finding: Finding, witness: Witness, beside: list[int]) -> Finding:
+    """Tests on a real block with foreground. The halo grows if it was measured, and measured too small."""
+    if plan.bound.finds_boxes:
         return _boxes_again(session, plan, finding, witness.block)
+    again = _on_real_voxels(session, plan, finding, witness)
+    if again.context != finding.context or again.is_global or plan.bound.halo is not None or finding.context.tile:
+        return again
+    reach = max((_seam(session, plan, witness.block, other) for other in beside), default=0)
+    halo = tuple(2 * (n + reach) for n in finding.context.halo or ())
+    return dataclasses.replace(again, context=dataclasses.replace(again.context, halo=halo)) if reach else again
+
+
+def _seam(session: Session, plan: StagePlan, block: int, other: int) -> int:
+    """How far from the border of two blocks their foreground differs from that of one call on both; 0 if nowhere.
+
+    Only this shows a reach that depends on the objects. It reads no voxel that the stage has not.
+    """
+    grid, pair = plan.tiling.blocks, np.array(sorted([block, other]))
+    lo, hi = grid.bounds(pair)
+    both, axis = Box.between(lo[0], hi[1]), int(np.argmax(lo[1] - lo[0]))
+    found = np.zeros((2, *both.shape), bool)
+    with session.scorer(plan.bound) as scorer:
+        detection = detection_for(session, plan, scorer)
+        for into, scores in zip(found, (detection.scores([pair]), detection.together(pair, both)), strict=True):
+            for core, values in scores:
+                into[core.within(both)] = values.reshape(core.shape) > plan.bound.threshold
+    places = np.nonzero(found[0] != found[1])[axis] + both.lo[axis] + 0.5
+    return math.ceil(float(np.abs(places - lo[1, axis]).max(initial=0)))
+
+
+def _on_real_voxels(session: Session, plan: StagePlan, finding: Finding, witness: Witness) -> Finding:
+    stage, context = plan.bound, finding.context
     with session.scorer(stage) as scorer:
         slab = next(Reader(session, plan).slabs([np.array([witness.block])]))
         centre = stage.raster.points(np.array([(witness.start + witness.stop) // 2]))[0] - slab.box.lo

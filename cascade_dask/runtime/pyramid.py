@@ -45,16 +45,17 @@ def write_pyramid(
     sweeps = plan_pyramid(image, levels)
     outputs = [output for sweep in sweeps for output in sweep.outputs]
     target = PyramidFolder(Folder.of(out, storage_options), image.axes, image.channels, image.dtype)
-    if target.begin(image, outputs, method, overwrite):
+    is_begun = target.begin(image, outputs, method, overwrite)
+    if is_begun or not target.is_current(image):
         # A pool's session has a cascade, though no detector runs here.
         session = Session(image, Cascade([Stage(Intensity(), level=0, threshold=0)]), "cpu")
         with open_progress(progress) as shown, open_pool(session, client, workers) as pool:
-            for sweep in sweeps:
+            for sweep in sweeps if is_begun else sweeps[:1]:
                 shown.start(f"level {', '.join(str(output.number) for output in sweep.outputs)}")
-                tasks = _tasks(target, sweep, method)
+                tasks = _tasks(target, sweep, method if is_begun else None)
                 for done, _ in enumerate(pool.stream(lambda: next(tasks, None)), 1):  # noqa: B023
                     shown.update(done, sweep.tiles.count)
-                shown.finish("written")
+                shown.finish("written" if is_begun else "the same as the image")
         target.finish(image, outputs, method)
     return open_image(target.folder.url, axes=target.stored_axes, storage_options=storage_options)
 
@@ -64,25 +65,28 @@ def _written(target: PyramidFolder, level: int) -> Source:
     return open_image(path, axes=target.stored_axes, storage_options=target.folder.options).sources[0]
 
 
-def _tasks(target: PyramidFolder, sweep: Sweep, method: str) -> Iterator[Task]:
+def _tasks(target: PyramidFolder, sweep: Sweep, method: str | None) -> Iterator[Task]:
     source = _written(target, sweep.source) if sweep.outputs[0].number else None
     for tile in range(sweep.tiles.count):
         yield Task(pyramid_tile, (target, sweep, source, tile, method))
 
 
 def pyramid_tile(
-    session: Session, target: PyramidFolder, sweep: Sweep, written: Source | None, tile: int, method: str
+    session: Session, target: PyramidFolder, sweep: Sweep, written: Source | None, tile: int, method: str | None
 ) -> None:
-    """Shards are written from fine to coarse, so a tile whose last shard exists is done."""
+    """Shards are written from fine to coarse, so a tile whose last shard exists is done.
+
+    With no `method`, the pyramid is finished, and the tile is only compared with the source.
+    """
     box, source, channels = sweep.tiles.box(tile), written or session.image.sources[0], range(target.channels)
     index = box.cells(sweep.tiles.cell).lo
-    done = target.holds(sweep.outputs[-1], index)
+    done = method is not None and target.holds(sweep.outputs[-1], index)
     # Metadata can miss a change in the source, so a few finished tiles are compared with it.
     if done and (written or tile & (tile - 1)):
         return
     where = f"reading {box.describe(target.axes)} of level {sweep.source} failed"
     voxels = retried(lambda: source.read(box, channels), lambda: where)
-    if done:
+    if done or method is None:
         if not np.array_equal(voxels, _written(target, 0).read(box, channels), equal_nan=True):
             raise InputError(f"the image has changed since {target.folder} was begun. Use overwrite (--overwrite).")
         return

@@ -64,10 +64,16 @@ class Reader:
                 yield from current.result()
                 current = following
 
-    def cuts(self, slab: Slab) -> Iterator[Cut]:
+    def whole(self, ids: Ints) -> Slab:
+        """Blocks that fill a box, as one block that is named after the first."""
+        box = self._box(ids)
+        return Slab(ids[:1], box, self.read(box, self.plan.bound.channels, int(ids[0])))
+
+    def cuts(self, slab: Slab, bounds: tuple[Ints, Ints] | None = None) -> Iterator[Cut]:
+        """`bounds` replace those of the slab's blocks."""
         window = self.plan.window
         lead = len(window.halo) - window.ndim
-        lo, hi = self.grid.bounds(slab.ids)
+        lo, hi = bounds or self.grid.bounds(slab.ids)
         first, stop = window.scored(lo, hi, self.grid.extent)
         wanted_lo, wanted_hi = first - window.trim, stop + window.trim
         inside = ((wanted_lo >= slab.box.lo) & (wanted_hi <= slab.box.hi)).all(axis=1)

@@ -19,6 +19,7 @@ from cascade_dask.image import Image, Source
 from cascade_dask.planning.binding import Bound, in_stage
 from cascade_dask.planning.cascade import Cascade
 from cascade_dask.readers import open_image
+from cascade_dask.recipe import as_cascade
 from cascade_dask.runtime import devices
 from cascade_dask.runtime.models import scorer_of
 
@@ -77,10 +78,8 @@ class Session:
     place: tuple[int, int] = (0, 1)
 
     @classmethod
-    def checked(cls, image: Image, cascade: Cascade, device: str) -> Session:
-        if not isinstance(cascade, Cascade):
-            raise InputError(f"the cascade is a {type(cascade).__name__}, but must be a Cascade; see load_cascade")
-        return cls(image, cascade, checks.choice("device", device, ("auto", "cpu", "cuda")))
+    def checked(cls, image: Image, cascade: Any, device: str) -> Session:
+        return cls(image, as_cascade(cascade), checks.choice("device", device, ("auto", "cpu", "cuda")))
 
     @property
     def has_models(self) -> bool:
@@ -99,7 +98,7 @@ class Session:
         return self.image.source(stage.level_index, stage.downsample)
 
     def view(self, stage: Bound) -> View:
-        return View(self.image, stage.level, len(stage.channels), open_image)
+        return View(self.image, stage.level, stage.channels, open_image)
 
     @contextmanager
     def scorer(self, stage: Bound) -> Iterator[Scorer]:

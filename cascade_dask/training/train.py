@@ -125,7 +125,7 @@ def train(
         shown.finish(f"read as {marks.meaning}")
         stages, reports = [], []
         for index in indices:
-            view, is_gate = View(image, image.level(index), len(channels), open_image), index != indices[-1]
+            view, is_gate = View(image, image.level(index), channels, open_image), index != indices[-1]
             started, path = time.monotonic(), scratch / output.model_name(index)
             shown.start(f"level {index}", "steps")
             shown.note("reading the labelled parts")

@@ -108,7 +108,7 @@ def read_frames(images: Any, labels: Any, level: int, channel: Any, options: Map
         if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
             raise InputError(f"the frame {name} holds NaN or infinity. Replace them.")
         frames.append(Frame(name, pixels, (points - seen.offset[-2:]) / seen.factors[-2:], vague, listed is None))
-    return Frames(frames, View(first, first.level(level), len(channels), open_image), level, meaning)
+    return Frames(frames, View(first, first.level(level), channels, open_image), level, meaning)
 
 
 def _planes(files: Sequence[Any], options: Mapping[str, Any]) -> list[Image]:

@@ -1,0 +1,73 @@
+"""A mask that is drawn as outlines: GeoJSON in level-0 pixels, as QuPath exports it."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import shapely
+from shapely.geometry import shape
+
+from cascade_dask import checks
+from cascade_dask.detectors.base import Context, Patch, Scorer, View
+from cascade_dask.errors import InputError, blame
+from cascade_dask.geometry import Box, Level
+from cascade_dask.image import Array
+
+
+@dataclass(frozen=True)
+class Outlined(Scorer):
+    """Scores 1 on each plane where a voxel's centre is inside `area`, which is in level-0 pixels."""
+
+    context: Context
+    area: Any
+    level: Level
+
+    @classmethod
+    def read(cls, path: str, label: int | str | None, view: View) -> "Outlined":
+        if len(view.axes) < 2:
+            raise InputError(f"{path} holds outlines, but the image has one axis")
+        height, width = view.image.levels[0].shape[-2:]
+        with blame(f"{path} cannot be read as GeoJSON"):
+            area = shapely.union_all([shapely.make_valid(shape(item)) for item in _chosen(path, label)])
+        if not area.intersects(shapely.box(0, 0, width, height)):
+            raise InputError(f"the outlines in {path} lie outside the image, y=0:{height},x=0:{width}. Give pixels.")
+        # A coarse voxel must count if any level-0 pixel of it does.
+        if reach := float(np.hypot(*np.subtract(view.level.factors[-2:], 1))) / 2:
+            area = area.buffer(1.1 * reach)
+        shapely.prepare(area)
+        return cls(Context.known([0] * len(view.axes)), area, view.level)
+
+    def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
+        return (np.broadcast_to(self._plane(patch.box), patch.voxels.shape[1:]) for patch in patches)
+
+    def _plane(self, box: Box) -> Array:
+        factors, offset = self.level.factors, self.level.offset
+        y, x = ((np.arange(box.lo[a], box.hi[a]) + 0.5) * factors[a] + offset[a] for a in (-2, -1))
+        frame = shapely.box(x[0] - 0.5, y[0] - 0.5, x[-1] + 0.5, y[-1] + 0.5)
+        if (is_inside := self.area.contains(frame)) or not self.area.intersects(frame):
+            return np.array(is_inside)
+        return np.asarray(shapely.contains_xy(self.area, x, y[:, None]))
+
+
+def _chosen(path: str, label: int | str | None) -> list[dict[str, Any]]:
+    """The polygons of the features that have the class or the name `label`, or of all that are not detections."""
+    content = json.loads(Path(path).read_bytes())
+    polygons, known = [], dict[str, None]()
+    for feature in content if isinstance(content, list) else content.get("features", [content]):
+        geometry, about = feature.get("geometry") or feature, feature.get("properties") or {}
+        if "Polygon" not in geometry["type"] or about.get("objectType") in ("detection", "cell", "tile"):
+            continue
+        if any(geometry.get("plane", {}).get(axis) for axis in "zt"):
+            raise InputError(f"{path} has outlines on single planes, which are not read. Export them as a mask image.")
+        kind = about.get("classification") or {}
+        names = [kind] if isinstance(kind, str) else [kind.get("name"), *kind.get("names", ())]
+        names = [str(name).strip().lower() for name in (*names, about.get("name")) if name]
+        known |= dict.fromkeys(names)
+        polygons += [geometry] * (label is None or str(label).strip().lower() in names)
+    if not polygons:
+        which = "" if label is None else f" with the class or name {label!r}. {checks.nearest(str(label), known)}"
+        raise InputError(f"{path} holds no annotation that is a polygon{which}")
+    return polygons
