@@ -5,6 +5,7 @@ import sys
 
 NAMES = [
     "startup",
+    "commands",
     "labelling",
     "scheduling",
     "memory",

@@ -64,7 +64,8 @@ def show_calibration(figures: Mapping[str, Any]) -> None:
         print(
             f"\nCalibration: recall about {figures['recall_estimate']:.3f} ({figures['recall_asked']:g} asked), from "
             f"{figures['objects']:,} objects in {figures['blocks_sampled']:,} sampled blocks. Expected: "
-            f"{figures['fine_share']:.1%} of the fine blocks, and {figures['speed_up']:.1f} times the dense speed."
+            f"{figures['fine_share']:.1%} of the fine blocks, and {figures['speed_up']:.1f} times the dense speed, "
+            "apart from start-up and calibration."
         )
     for note in figures["notes"]:
         print(note)

@@ -83,6 +83,8 @@ def _show(result: Result) -> None:
     )
     if summary["calibration"]:
         show_calibration(summary["calibration"])
+        rest = summary["seconds"] - sum(part["seconds"] for part in [*summary["stages"], summary["audit"]] if part)
+        print(f"Starting and calibrating took {rest:.1f} s.")
     if audit := summary["audit"]:
         print(f"\nAudit: {audit_text(audit)}", *audit["notes"], sep="\n")
         if "accepted_blocks" in audit:

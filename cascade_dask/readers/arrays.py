@@ -17,6 +17,7 @@ from cascade_dask.readers.stored import Chunked, Stored, unpacked
 IN_MEMORY = "<array>"
 
 _RANGE_BYTES = 2**16
+_KEPT_CHUNK_BYTES = 2**23
 
 
 @dataclass(eq=False)
@@ -26,9 +27,7 @@ class Sliced(Stored):
     array: Any
 
     def read(self, box: Box) -> Array:
-        part = self.array[box.slices]
-        # This already runs in a task, which must not wait for other tasks.
-        return np.asarray(part.compute(scheduler="synchronous") if hasattr(part, "dask") else part)
+        return _part(self.array, box)
 
     def digest(self) -> str:
         return array_digest(self.array)
@@ -39,6 +38,28 @@ class Sliced(Stored):
         with blame(f"the array cannot be shared with the workers through {path}; set TMPDIR to a roomier disk"):
             self.array.tofile(path)
         return Mapped(self.shape, self.dtype, self.chunks, self.fill, path, 0)
+
+
+@dataclass(eq=False)
+class Lazy(Chunked):
+    """A dask array of small chunks, which are kept for the neighbours' halos."""
+
+    array: Any
+
+    def fetch(self, indices: list[Shape]) -> list[Array | None]:
+        boxes = list(map(self.chunk_box, indices))
+        whole = Box.between(np.min([box.lo for box in boxes], axis=0), np.max([box.hi for box in boxes], axis=0))
+        voxels = _part(self.array, whole)
+        return [voxels[box.within(whole)].copy() for box in boxes]
+
+    def digest(self) -> str:
+        return array_digest(self.array)
+
+
+def _part(array: Any, box: Box) -> Array:
+    part = array[box.slices]
+    # This already runs in a task, which must not wait for other tasks.
+    return np.asarray(part.compute(scheduler="synchronous") if hasattr(part, "dask") else part)
 
 
 @dataclass(eq=False)
@@ -102,7 +123,9 @@ def in_memory(array: Any, location: str = IN_MEMORY) -> Layout:
         array = np.asarray(array)
     shape = tuple(map(int, array.shape))
     chunks = getattr(array, "chunksize", None) or getattr(array, "chunks", None) or (1,) * len(shape)
-    stored = Sliced(shape, array.dtype, tuple(max(int(n), 1) for n in chunks), 0, array)
+    fields = shape, array.dtype, tuple(max(int(n), 1) for n in chunks), 0
+    is_lazy = hasattr(array, "dask") and math.prod(chunks) * array.dtype.itemsize <= _KEPT_CHUNK_BYTES
+    stored = Lazy(*fields, Location(location, {}), array) if is_lazy else Sliced(*fields, array)
     return Layout(location, [StoredLevel(stored)], axes)
 
 

@@ -22,14 +22,14 @@ from cascade_dask.planning.layout import StagePlan, lay_out
 from cascade_dask.planning.region import parse_region
 from cascade_dask.readers import open_image
 from cascade_dask.runtime import devices
-from cascade_dask.runtime.detect import detection_for
+from cascade_dask.runtime.detect import Detection, detection_for
 from cascade_dask.runtime.probe import probe
 from cascade_dask.runtime.session import Session
 
 GPU_FLOPS = 2e13
 """What a GPU is taken to sustain, where this machine has none to time."""
 _TRIED_BLOCKS = 32
-_TRYING_S = 0.25
+_TRYING_S, _NEIGHBOURS_S = 0.25, 1.0
 # An idle worker, its cache of chunks, and the slab that it reads ahead.
 _WORKER_BYTES = 300 * 10**6
 
@@ -83,7 +83,18 @@ class Plan:
             times = [duration(stage.hours * 3600), stage.gpu_hours and duration(stage.gpu_hours * 3600)]
             sizes = [stage.level, stage.shape, stage.block, stage.halo]
             rows.append([index, stage.detector, *sizes, blocks, decimal(stage.bytes_read), *times])
-        return ["stage", "detector", "level", "shape", "block", "halo", "blocks", "read", "time here", "GPU time"], rows
+        return [
+            "stage",
+            "detector",
+            "level",
+            "shape",
+            "block",
+            "halo",
+            "blocks",
+            "read",
+            "time on a worker",
+            "GPU time",
+        ], rows
 
     def _repr_html_(self) -> str:
         return html_table("Plan", *self.table(), self.notes)
@@ -141,6 +152,8 @@ def _try(
             if sum(times) > _TRYING_S and len(times) > 1:
                 break
         seconds = float(np.mean(times[1:] or times))  # The first call warms caches and the device.
+        if not bound.index:
+            seconds = _among_neighbours(detection, int(candidates[0]), seconds)
         gpu_seconds = seconds if detector.uses_gpu and devices.visible_gpus() else None
         if detector.uses_gpu and gpu_seconds is None and "torch" in sys.modules:
             from torch.utils.flop_counter import FlopCounterMode
@@ -170,6 +183,21 @@ def _try(
         gpu_hours=gpu_seconds and blocks * gpu_seconds / 3600,
     )
     return forecast, flagged
+
+
+def _among_neighbours(detection: Detection, block: int, alone: float) -> float:
+    """The first stage runs all of its blocks, so they share the chunks that a lone one must decode by itself."""
+    plan = detection.plan
+    group = plan.tiling.groups.box(int(plan.tiling.split(np.array([block]))[0][0]))
+    near = group.meet(plan.extent).cells(plan.tiling.blocks.cell)
+    while near.size * alone > _NEIGHBOURS_S and near.size > 1:
+        axis = int(np.argmax(near.shape))
+        near = near.along(axis, near.lo[axis], near.hi[axis] - near.shape[axis] // 2)
+    if near.size == 1:
+        return alone
+    started = time.perf_counter()
+    detection.runs([plan.tiling.blocks.ids(np.array(list(near.points())))])
+    return (time.perf_counter() - started) / near.size
 
 
 class _Memory:
