@@ -3,13 +3,16 @@
 import collections
 import csv
 import json
+import signal
+import subprocess
+import sys
 import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
 import tifffile
-from helpers import blobs, cli, reference, state, write_ome
+from helpers import blobs, cli, reference, state, wait_for, write_ome
 from scenes import marked, scene
 
 import cascade_dask as cd
@@ -230,3 +233,48 @@ def test_a_row_gives_its_images_voxel_size(slides, tmp_path, client):
     assert cli("run", *args, cwd=tmp_path).returncode == 0
     table = cd.open_cohort(tmp_path / "out").objects
     assert (table["area_um2"] / table["voxels"]).unique().tolist() == [0.25, 6, 0.0625]
+
+
+def meets_others(block):
+    """Each image has its own value. The second waits for the third, which can only come if they overlap."""
+    if block.shape == (30, 30):
+        state.seen.add(value := int(block.max()))
+        assert value != 2 or wait_for(lambda: 3 in state.seen, 20)
+        if value == 4:
+            raise OSError("this one always fails")
+    return block
+
+
+def test_short_images_overlap_and_keep_their_order(tmp_path, monkeypatch):
+    from distributed import Client
+
+    monkeypatch.setattr("cascade_dask.runtime.session._PAUSES_S", ())
+    state.seen, images = set(), [np.diag(np.arange(30) % 2 * (np.arange(30) < 2 * n) * n) for n in range(1, 8)]
+    cascade = cd.Cascade([cd.Stage(meets_others, halo=0, align=1)])
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://", "set_as_default": False}
+    with Client(n_workers=1, threads_per_worker=4, processes=False, **options) as client:
+        found = cd.run_cohort(cascade, images, tmp_path / "out", client=client, progress=False)
+        assert not [name for name in client.cluster.workers[0].plugins if name.startswith("cascade")]
+    assert [row.get("objects") for row in found.rows] == [1, 2, 3, None, 5, 6, 7]
+    assert "always fails" in found.failed["image-3"]
+
+
+def test_ctrl_c_stops_overlapping_images_and_they_resume(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import os, time\ndef score(block):\n    time.sleep(60 * (block.max() == 7 and os.path.exists('slow')))\n"
+        "    return block"
+    )
+    (tmp_path / "recipe.toml").write_text('[[stage]]\ndetector = { kind = "function", target = "slow:score" }')
+    (tmp_path / "slow").touch()
+    for name, value in zip("abcd", (1, 7, 7, 7), strict=True):
+        np.save(tmp_path / name, np.full((9, 9), value, np.uint8))
+    args = ["run", "recipe.toml", "*.npy", "-o", "out", "--workers", "1"]
+    process = subprocess.Popen([sys.executable, "-m", "cascade_dask", *args], cwd=tmp_path, stderr=subprocess.DEVNULL)
+    try:
+        wait_for((tmp_path / "out/images/d").exists)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(20) == 130
+    finally:
+        process.kill()
+    (tmp_path / "slow").unlink()
+    assert [row["objects"] for row in json.loads(cli(*args, "--json", cwd=tmp_path).stdout)["images"]] == [1] * 4

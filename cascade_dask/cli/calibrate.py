@@ -65,7 +65,7 @@ def show_calibration(figures: Mapping[str, Any]) -> None:
             f"\nCalibration: recall about {figures['recall_estimate']:.3f} ({figures['recall_asked']:g} asked), from "
             f"{figures['objects']:,} objects in {figures['blocks_sampled']:,} sampled blocks. Expected: "
             f"{figures['fine_share']:.1%} of the fine blocks, and {figures['speed_up']:.1f} times the dense speed, "
-            "apart from start-up and calibration."
+            "once started."
         )
     for note in figures["notes"]:
         print(note)

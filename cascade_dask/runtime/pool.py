@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import pickle
@@ -53,13 +54,24 @@ class Pool:
         self._parcels: dict[int, tuple[Any, str]] = {}
         self._numbers = itertools.count()
         self._looked = self._served = time.monotonic()
+        self._root, self._lock, self._stopped = self, threading.RLock(), threading.Event()
 
     def __enter__(self) -> Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not isinstance(self.workforce, Local):
+        if self._root is not self or not isinstance(self.workforce, Local):
             self._recall(list(self._parcels))
+
+    def branch(self) -> Pool:
+        """A pool on the same workers, for another thread and image. Detectors are sent once for all branches."""
+        branch = copy.copy(self)
+        branch._parcels = {}
+        return branch
+
+    def stop(self) -> None:
+        """Make every branch fail at its next step."""
+        self._stopped.set()
 
     @property
     def session(self) -> Session:
@@ -82,7 +94,8 @@ class Pool:
         source = None if IN_MEMORY in image.location else self.session.source(first)
         corner = map_box(region or Box.of(image.levels[0].shape), image.levels[0], first.level).lo
         voxel = Box(corner, tuple(n + 1 for n in corner))
-        self.workforce.on_each_host(lambda workers: check_reach(self.client, workers, folder, source, voxel))
+        with self._lock:
+            self.workforce.on_each_host(lambda workers: check_reach(self.client, workers, folder, source, voxel))
 
     def release_gpus(self) -> None:
         """Say that no model task is coming soon."""
@@ -117,6 +130,8 @@ class Pool:
         self._served = time.monotonic()
         try:
             while True:
+                if self._stopped.is_set():
+                    raise ClusterError("it was stopped")
                 room = _TASKS_PER_SLOT * max(self.slots(gpu), 1)
                 while len(running) < room and (task := take()) is not None:
                     future = self._submit(task, gpu)
@@ -134,6 +149,12 @@ class Pool:
 
     def _share(self, value: Any) -> str:
         """The name under which the workers hold `value`, which is sent on first use."""
+        if isinstance(value, Detector):
+            with self._lock:
+                return self._root._sent(value)
+        return self._sent(value)
+
+    def _sent(self, value: Any) -> str:
         if id(value) not in self._parcels:
             workforce, sent = self.workforce, value
             if isinstance(value, Session):
@@ -158,7 +179,8 @@ class Pool:
     def _submit(self, task: Task, gpu: bool) -> Future[bytes]:
         key = f"{task.function.__name__}-{self.name[-12:]}{next(self._numbers):08x}"
         session, call = self._share(self.session), pickle.dumps((task.function, task.args), protocol=5)
-        where = self.workforce.assign(gpu)
+        with self._lock:
+            where = self.workforce.assign(gpu)
         with blame("the scheduler cannot be reached", ClusterError):
             future: Future[bytes] = self.client.submit(execute, session, call, key=key, **where)
         return future
@@ -199,7 +221,8 @@ class Pool:
             results = [pickle.loads(content) for content in fetched]
         except KilledWorker as error:
             task = next((task for future, task in tasks.items() if future.key == error.task), tasks[done[0]])
-            self.workforce.look(False)
+            with self._lock:
+                self.workforce.look(False)
             about = task.about() if task.about else f"in the step {task.function.__name__!r}"
             how = f", the last {self.workforce.last_exit}" if self.workforce.last_exit else ""
             self.workforce.finished()
@@ -218,7 +241,7 @@ class Pool:
 
     def _look(self, gpu: bool) -> None:
         """Dask itself would wait for ever for a worker that does not come."""
-        with blame("the cluster failed", ClusterError):
+        with self._lock, blame("the cluster failed", ClusterError):
             self.workforce.look(gpu)
         self._looked = time.monotonic()
         if self.slots(gpu):
