@@ -16,7 +16,7 @@ from cascade_dask.demo import RECIPE
 from cascade_dask.demo.unet import UNet, train
 from cascade_dask.demo.volume import write_volume
 from cascade_dask.geometry import Box
-from cascade_dask.runtime.local import ALLOCATOR
+from cascade_dask.runtime.allocator import ALLOCATOR
 
 HALO = 8
 

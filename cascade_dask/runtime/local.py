@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from cascade_dask.errors import ClusterError
+from cascade_dask.runtime.allocator import ALLOCATOR
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -40,8 +41,6 @@ _WORKER_SETTINGS = {
     "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
 }
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
-# glibc would give each block's large arrays back to the system, and fault them in again for the next.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_ARENA_MAX": "2"}
 _DEATHS_PER_WORKER = 8
 
 

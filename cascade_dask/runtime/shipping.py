@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from distributed import Worker, WorkerPlugin
 from cascade_dask.detectors import Detector
 from cascade_dask.errors import blame
 from cascade_dask.image import Image
+from cascade_dask.runtime.allocator import keeping_memory
 
 MAX_FILE_BYTES = 2**31
 _LATE_S = 2.0
@@ -36,10 +38,11 @@ class Parcel(WorkerPlugin):
     def setup(self, worker: Worker) -> None:
         self.worker, self.lock = worker, threading.Lock()
         self.loaded: Any = None
-        self.copy: Any = None
+        self.held = ExitStack()
 
     def teardown(self, worker: Worker) -> None:
-        self.loaded = self.copy = None
+        self.loaded = None
+        self.held.close()
         if (torch := sys.modules.get("torch")) and hasattr(torch, "cuda"):
             torch.cuda.empty_cache()
 
@@ -50,10 +53,12 @@ class Parcel(WorkerPlugin):
                 if self.file is not None and not (
                     os.path.isfile(loaded.path) and Path(loaded.path).read_bytes() == self.file
                 ):
-                    self.copy = tempfile.TemporaryDirectory(dir=self.worker.local_directory)
-                    path = Path(self.copy.name, os.path.basename(loaded.path))
+                    copy = self.held.enter_context(tempfile.TemporaryDirectory(dir=self.worker.local_directory))
+                    path = Path(copy, os.path.basename(loaded.path))
                     path.write_bytes(self.file)
                     object.__setattr__(loaded, "path", str(path))
+                if isinstance(loaded, Detector):
+                    self.held.enter_context(keeping_memory())
                 self.loaded = loaded
             return self.loaded
 

@@ -21,9 +21,9 @@ import dask_jobqueue
 from distributed import Client
 
 from cascade_dask.errors import ClusterError, InputError, blame
+from cascade_dask.runtime.allocator import ALLOCATOR
 from cascade_dask.runtime.clusters.description import Description
 from cascade_dask.runtime.clusters.fleet import Fleet
-from cascade_dask.runtime.local import ALLOCATOR
 
 _UNFINISHED_JOBS = {"slurm": "squeue -h -o %i -u", "pbs": "qstat -u", "lsf": "bjobs -w -u", "sge": "qstat -u"}
 _CLUSTER_KEYS = ("scheduler_options", "security", "shared_temp_directory", "silence_logs", "protocol")
