@@ -34,3 +34,4 @@ if __name__ == "__main__":
     for name in chosen:
         print(f"\n## {name}", flush=True)
         importlib.import_module(f"benchmarks.{name}").main()
+    importlib.import_module("benchmarks.plots").draw()

@@ -12,7 +12,7 @@ from torchvision.models.detection import ssd300_vgg16
 from torchvision.ops import nms
 
 import cascade_dask as cd
-from benchmarks.common import median_time, report, scratch, timed, warm_client
+from benchmarks.common import median_time, report, scratch, speed_up, timed, warm_client
 from cascade_dask.detectors.base import Patch, View
 from cascade_dask.geometry import Box
 from cascade_dask.geometry.overlap import survivors
@@ -57,6 +57,7 @@ def network(folder):
     torch.set_num_threads(before)
     report("torchvision's ssd300_vgg16, 300 × 300, float32, one thread", f"{theirs:.1f} frames/s")
     report("ours, ResNet-18", f"{light:.1f} frames/s, {light / theirs:.1f}×", "4×", light / theirs >= 4)
+    speed_up("SSD: torchvision's ssd300", light / theirs, 4)
     report("ours, the paper's VGG-16", f"{papers:.1f} frames/s, {papers / theirs:.2f}×")
 
 

@@ -6,7 +6,7 @@ import warnings
 import pandas as pd
 
 import cascade_dask as cd
-from benchmarks.common import command, report, scratch, timed
+from benchmarks.common import command, keep, report, scratch, timed
 from cascade_dask.demo.volume import write_volume
 
 IMAGES = {"small": ((50, 300, 290), 12), "large": ((270, 1500, 1400), 2000)}
@@ -70,6 +70,7 @@ def main():
             for name, arguments, call in uses(folder):
                 seconds = timed(lambda: command(*arguments(next(outs))))[0], timed(lambda: call(next(outs)))[0]  # noqa: B023
                 report(f"{size}, {name}", "{:.2f} s as a command, {:.2f} s as a call".format(*seconds))
+                keep(size, name, seconds)
             if size == "small":
                 copies = [folder / f"copy-{number}.zarr" for number in range(COHORT)]
                 for copy in copies:

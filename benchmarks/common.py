@@ -1,6 +1,7 @@
 """What the benchmarks share: timing, a warm cluster, scratch space and one way to report."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -29,6 +30,30 @@ def median_time(action, repeats=3):
 def report(measure, figure, target=None, met=None):
     verdict = "" if target is None else f"  [target: {target}: {'met' if met else 'MISSED'}]"
     print(f"{measure}: {figure}{verdict}", flush=True)
+
+
+def results():
+    """The folder for figures and plots: CASCADE_DASK_RESULTS, where those of earlier runs are kept, or a new one."""
+    if not os.environ.get("CASCADE_DASK_RESULTS"):
+        os.environ["CASCADE_DASK_RESULTS"] = tempfile.mkdtemp(prefix="cascade-dask-results-")
+    (folder := Path(os.environ["CASCADE_DASK_RESULTS"])).mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def figures():
+    file = results() / "figures.json"
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def keep(plot, row, values):
+    """Note a row of a plot."""
+    kept = figures()
+    kept.setdefault(plot, {})[row] = values
+    (results() / "figures.json").write_text(json.dumps(kept, indent=1))
+
+
+def speed_up(row, ratio, target):
+    keep("speed-ups", row, [float(ratio), target])
 
 
 def command(*args):

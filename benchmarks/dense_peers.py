@@ -12,7 +12,7 @@ from monai.inferers import sliding_window_inference
 from skimage.measure import label
 
 import cascade_dask as cd
-from benchmarks.common import WORKERS, report, scratch, timed, warm_client
+from benchmarks.common import WORKERS, report, scratch, speed_up, timed, warm_client
 from benchmarks.models import HALO, Timed, loaded, prepare
 
 SHAPE, BLOCK = (256, 512, 512), 64
@@ -80,5 +80,6 @@ def main():
         measure("ours, with the start of the cluster and of torch", lambda: ours(workers=WORKERS), WORKERS)
     for name, theirs in peers.items():
         overall, outside = warm / theirs
+        speed_up(f"Dense: {name}", 1 / overall, 1)
         figure = f"{overall:.2f} of the time, {outside:.2f} of the time outside the model"
         report(f"against {name}", figure, "under 1; 0.5", overall < 1 and outside <= 0.5)

@@ -10,7 +10,7 @@ import tifffile
 from skimage.feature import multiscale_basic_features
 from sklearn.ensemble import RandomForestClassifier
 
-from benchmarks.common import median_time, real_data, report, scratch, timed
+from benchmarks.common import median_time, real_data, report, scratch, speed_up, timed
 from cascade_dask.detectors.pixels.features import FAMILIES, Features
 from cascade_dask.detectors.pixels.project import read_project
 from cascade_dask.detectors.pixels.trees import Classifier, Trees
@@ -93,6 +93,7 @@ def against_scikit(folder):
             f"{million / timed(lambda: score(None))[0]:.1f} Mvox/s",
         )
         if features is LIKE:
+            speed_up("Forest: scikit-image and scikit-learn", ratio, 10)
             changed = 0
             for stack in features.stacks(volume[None], whole):
                 decided = forest.predict(stack.shaped().reshape(features.columns, -1).T)

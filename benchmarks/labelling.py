@@ -4,7 +4,7 @@ import dask.array as da
 import dask_image.ndmeasure
 
 import cascade_dask as cd
-from benchmarks.common import WORKERS, median_time, report, scratch, timed, warm_client
+from benchmarks.common import WORKERS, median_time, report, scratch, speed_up, timed, warm_client
 from cascade_dask.demo.volume import write_volume
 
 SHAPE, BLOCK, THRESHOLD = (256, 1024, 1024), 256, 400
@@ -39,4 +39,5 @@ def main():
     )
     report("ours, on a running cluster", f"{few:.2f} s, {theirs / few:.1f}×", "10×", theirs / few >= 10)
     report("ours, with the cluster's start", f"{cold:.2f} s, {theirs / cold:.1f}×", "10×", theirs / cold >= 10)
+    speed_up("Threshold and label: dask-image", theirs / cold, 10)
     report("ours, 1,024 blocks", f"{many:.2f} s, {many / few:.2f}× the time", "1.5×", many / few <= 1.5)

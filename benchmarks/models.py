@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import cascade_dask as cd
 from benchmarks.common import WORKERS
-from cascade_dask.demo import RECIPE
+from cascade_dask.demo.comparison import RECIPE
 from cascade_dask.demo.unet import UNet, train
 from cascade_dask.demo.volume import write_volume
 from cascade_dask.geometry import Box

@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 
 import cascade_dask as cd
-from benchmarks.common import WORKERS, report, scratch, timed
+from benchmarks.common import WORKERS, report, scratch, speed_up, timed
 from benchmarks.models import bare_seconds, prepare
-from cascade_dask.demo import figures
+from cascade_dask.demo.comparison import figures
 from cascade_dask.demo.unet import train
 
 SHAPE, SOMAS = (512, 1024, 1024), 15
@@ -58,11 +58,14 @@ def main():
         "20×",
         ratio >= 20 and same,
     )
+    speed_up("Cascade: our dense run", ratio, 20)
     for name in list(runs)[2:]:
         ratio = seconds[name] / seconds["cascade"]
+        speed_up(f"Cascade: {name}", ratio, 3)
         report(f"cascade against {name}", f"{ratio:.1f}×", "3×", ratio >= 3)
     ratio = seconds["dense"] / learned
     figure = f"{learned:.1f} s, {ratio:.1f}×, {found['fine_calls']} calls, recall {found['recall']:.2f}"
     report("--recall 0.99 from the U-Net alone, against dense", figure, "10×", ratio >= 10)
+    speed_up("--recall 0.99: our dense run", ratio, 10)
     ratio = bare / seconds["dense"]
     report("dense run's rate against the bare model's", f"{ratio:.0%}", "90%", ratio >= 0.9)

@@ -1,21 +1,18 @@
 """Table 3 of Athey, Sawmya and Shavit: a single level, their cascade and ours, on each of their five experiments.
 
-`python -m benchmarks.paper [WORD ...]` runs only the rows whose name holds every word. The figures, the table and its
-plot go to the folder CASCADE_DASK_RESULTS, where rows of earlier runs are kept, or else to a new temporary folder.
+`python -m benchmarks.paper [WORD ...]` runs only the rows whose name holds every word.
 """
 
 import itertools
-import json
 import os
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
 import zarr
 
 import cascade_dask as cd
-from benchmarks.common import real_data, report, scratch, timed, warm_client
+from benchmarks.common import figures, keep, real_data, report, results, scratch, timed, warm_client
 from benchmarks.paper_cases import CASES, Bench
 from benchmarks.paper_table import TARGET, ceiling, meets, plot, rate, speed_up, table
 from cascade_dask.geometry import Box
@@ -24,10 +21,7 @@ REPEATS, SHORT_SECONDS = 3, 5
 
 
 def main(words=()):
-    out = Path(os.environ.get("CASCADE_DASK_RESULTS") or tempfile.mkdtemp(prefix="cascade-dask-paper-"))
-    out.mkdir(parents=True, exist_ok=True)
-    file, data = out / "paper.json", real_data()
-    rows = json.loads(file.read_text()) if file.exists() else {}
+    out, data = results(), real_data()
     names = {f"{experiment}, {kind}": make for (experiment, kind), make in CASES.items() if data or kind == "synthetic"}
     chosen = [name for name in names if all(word in name for word in words)]
     if not chosen:
@@ -37,12 +31,11 @@ def main(words=()):
         for name in chosen:
             with scratch() as folder:
                 bench = Bench(client, data, Path(os.environ.get("CASCADE_DASK_MODELS", spare)), folder)
-                rows[name] = row = measure(bench, names[name](bench))
-            file.write_text(json.dumps(rows, indent=1))
+                keep("paper", name, row := measure(bench, names[name](bench)))
             recalls = " against ".join(rate(row["ways"][way]["recall"]) for way in ("ours", "paper's cascade"))
             figure = f"{speed_up(row):.2f}× the paper's cascade, recall {recalls}; the floor allows {ceiling(row):.1f}×"
             report(name, figure, f"{TARGET}× at no lower recall", meets(row))
-    rows = {name: rows[name] for name in names if name in rows}
+    rows = {name: row for name in names if (row := figures()["paper"].get(name))}
     (out / "paper.md").write_text(text := table(rows), encoding="utf-8")
     plot(rows, out / "paper.png")
     print(f"\n{text}\nThe figures, the table and its plot are in {out}")
@@ -54,21 +47,21 @@ def measure(bench, case):
     def run(cascade, **options):
         return cd.run(cascade, case.image, next(folders), client=bench.client, progress=False, **options)
 
-    ways, results = case.ways(), {}
+    ways, found = case.ways(), {}
     # Kernels compile and libraries load here, so that the first way does not pay for the others.
     run(ways["paper's cascade"], region=dict.fromkeys(case.image.axes, (0, 1)))
     seconds = {way: [] for way in ways}
     for repeat, (way, cascade) in itertools.product(range(REPEATS), ways.items()):
         if not repeat or seconds[way][0] < SHORT_SECONDS:
-            taken, results[way] = timed(lambda cascade=cascade: run(cascade))
+            taken, found[way] = timed(lambda cascade=cascade: run(cascade))
             seconds[way].append(taken)
-    single, figures = results["single level"], {}
-    for way, result in results.items():
-        figures[way] = {"seconds": statistics.median(seconds[way]), **calls(result.summary)}
+    single, measured = found["single level"], {}
+    for way, result in found.items():
+        measured[way] = {"seconds": statistics.median(seconds[way]), **calls(result.summary)}
         if case.truth is not None or result is not single:
             scores = cd.evaluate(result, single if case.truth is None else case.truth, **case.scoring)
-            figures[way] |= getattr(scores, case.unit).to_dict()
-    return {"shape": case.image.levels[0].shape, "floor": floor(single), "ways": figures}
+            measured[way] |= getattr(scores, case.unit).to_dict()
+    return {"shape": case.image.levels[0].shape, "floor": floor(single), "ways": measured}
 
 
 def calls(summary):

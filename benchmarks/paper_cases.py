@@ -13,7 +13,7 @@ import tifffile
 
 import cascade_dask as cd
 from benchmarks import paper_volumes as volumes
-from benchmarks.trained import EM_VOXEL_UM, SOMA_VOXEL_UM, blocked, em_models, trained
+from benchmarks.trained import EM_VOXEL_UM, SOMA_VOXEL_UM, blocked, em_models, soma_models, trained
 from cascade_dask.demo.volume import write_volume
 from cascade_dask.detectors import Blob, Tissue
 
@@ -54,9 +54,7 @@ class Case:
 
 
 def real_somas(bench, file, labelled):
-    examples = cd.open_image(bench.data / "somas/crop_planes_ch0.tif", voxel_size=SOMA_VOXEL_UM)
-    points, options = bench.data / "somas/cell_classification.xml", {"diameter": "16 um", "region": "y=0:320"}
-    cascade, _ = trained(bench.models / "somas", "forest", examples, points, levels=(1, 0), **options)
+    _, points, cascade = soma_models(bench.data, bench.models)
     image = bench.stored(tifffile.imread(bench.data / "somas" / file), axes="zyx", voxel_size=SOMA_VOXEL_UM)
     truth = (points, {"region": "y=320:", "partial": True, "tolerance": "4 um"}) if labelled else ()
     gate, fine = blocked(cascade, THIN_BLOCK).stages

@@ -10,7 +10,7 @@ import sys
 
 import zarr
 
-from benchmarks.common import WORKERS, peak_memory, report, scratch, timed
+from benchmarks.common import WORKERS, peak_memory, report, scratch, speed_up, timed
 from benchmarks.formats import BLOSC, CHUNK, camera_noise
 
 SHAPES = [(512, 1024, 1024), (512, 2048, 2048)]
@@ -75,6 +75,8 @@ def main():
                 times[name] = timed(lambda command=command: subprocess.run(command, check=True))[0]
                 ratio = times[name] / seconds
                 report(f"against {name}", f"{times[name]:.1f} s, {ratio:.1f}×", "2×", ratio >= 2)
+                if len(peers) > 1:
+                    speed_up(f"Pyramid: {name}", ratio, 2)
                 shutil.rmtree(out)
         # Only the fastest goes on to the larger volume.
         peers = {(fastest := min(times, key=times.get)): PEERS[fastest]}

@@ -6,7 +6,7 @@ import daisy
 import numpy as np
 
 import cascade_dask as cd
-from benchmarks.common import WORKERS, report, scratch, timed
+from benchmarks.common import WORKERS, report, scratch, speed_up, timed
 
 SIDE, BLOCK = 400, 4
 
@@ -34,3 +34,4 @@ def main():
     report(f"daisy, {blocks:,} blocks, an empty function", f"{blocks / theirs:,.0f} a second")
     figure = f"{blocks / ours:,.0f} a second, {theirs / ours:.1f}×"
     report("ours, each also read, thresholded and journalled", figure, "2×", theirs / ours >= 2)
+    speed_up("Trivial blocks: daisy", theirs / ours, 2)

@@ -45,6 +45,12 @@ def em_models(data, models, name):
     return image, truth, *trained(models / name, "unet", image, truth, **options)
 
 
+def soma_models(data, models):
+    image = cd.open_image(data / "somas/crop_planes_ch0.tif", voxel_size=SOMA_VOXEL_UM)
+    points, options = data / "somas/cell_classification.xml", {"diameter": "16 um", "region": "y=0:320"}
+    return image, points, trained(models / "somas", "forest", image, points, levels=(1, 0), **options)[0]
+
+
 def blocked(cascade, block):
     return cd.Cascade([*cascade.stages[:-1], dataclasses.replace(cascade.stages[-1], block=block)])
 
@@ -82,9 +88,7 @@ def recalls(unit, results, truth, **options):
 
 
 def somas(client, data, folder, models):
-    image = cd.open_image(data / "somas/crop_planes_ch0.tif", voxel_size=SOMA_VOXEL_UM)
-    points = data / "somas/cell_classification.xml"
-    cascade, _ = trained(models / "somas", "forest", image, points, diameter="16 um", region="y=0:320", levels=(1, 0))
+    image, points, cascade = soma_models(data, models)
     recalls(
         "objects",
         beside(client, "somas", cascade, image, folder),

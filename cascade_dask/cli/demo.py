@@ -15,7 +15,7 @@ def demo(
     as_json: o.Json = False,
 ) -> None:
     """Find known somas in a made-up volume, densely and by cascade. Takes about a minute."""
-    from cascade_dask.demo import compare
+    from cascade_dask.demo.comparison import compare
 
     with tempfile.TemporaryDirectory(prefix="cascade-dask-demo-") as scratch:
         runs = compare(out or Path(scratch), workers, lambda text: print(text, file=sys.stderr))

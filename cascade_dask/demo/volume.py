@@ -3,8 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import zarr
-from zarr.codecs import BloscCodec
 
 from cascade_dask.geometry import Box, Ints, Shape
 from cascade_dask.image import Array, reduce
@@ -36,6 +34,9 @@ def with_looks(centres: Array, random: np.random.Generator) -> Array:
 
 def write_volume(path: Path, shape: Shape, somas: int, seed: int = 0, specks: bool = True) -> Ints:
     """Write an OME-Zarr pyramid, and give the centres of its somas, which lie anywhere but do not touch."""
+    import zarr  # Not at the top, since each worker that loads the demo's network imports this file.
+    from zarr.codecs import BloscCodec
+
     random = np.random.default_rng(seed)
     centres = np.empty((0, 3), np.int64)
     while len(centres) < somas:
