@@ -163,7 +163,7 @@ def test_a_signal_stops_the_run_and_its_workers(project, number):
 
 
 def test_the_demo_finds_its_somas_with_fewer_calls(tmp_path):
-    from cascade_dask.demo import compare
+    from cascade_dask.demo.comparison import compare
 
     runs = compare(tmp_path, 1, print, (64, 128, 256), 2)
     assert [(figures["recall"], figures["precision"]) for figures in runs.values()] == [(1, 1), (1, 1)]
