@@ -76,7 +76,9 @@ def test_sigkill_resumes_to_the_same_result_and_repeats_little(run, tmp_path):
     (tmp_path / "recipe.toml").write_text(RECIPE)
     write_ome(tmp_path / "a.zarr", pyramid(IMAGE, [2]))
     args, calls = ["run", "recipe.toml", "a.zarr", "-o", "out", "--workers", "2"], tmp_path / "calls"
-    process = subprocess.Popen([sys.executable, "-m", "cascade_dask", *args], cwd=tmp_path)
+    (tmp_path / "scratch").mkdir()
+    environment = os.environ | {"TMPDIR": str(tmp_path / "scratch")}
+    process = subprocess.Popen([sys.executable, "-m", "cascade_dask", *args], cwd=tmp_path, env=environment)
     try:
         wait_for(lambda: calls.stat().st_size > 20)
         with pytest.raises(InputError, match="in use"):
@@ -87,6 +89,7 @@ def test_sigkill_resumes_to_the_same_result_and_repeats_little(run, tmp_path):
         process.kill()
         process.wait()
     wait_for(lambda: all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers))
+    assert not list(tmp_path.glob("scratch/cascade-dask-*"))
     with pytest.raises(InputError, match="unfinished"):
         cd.open_result(tmp_path / "out")
     assert cli(*args, cwd=tmp_path).returncode == 0

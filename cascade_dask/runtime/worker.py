@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import json
 import os
+import shutil
 import sys
 import threading
 from typing import Any
@@ -26,10 +27,11 @@ async def _serve(settings: dict[str, Any]) -> None:
         await worker.finished()
 
 
-def _end_with_driver() -> None:
+def _end_with_driver(scratch: str) -> None:
     # Not through sys.stdin, whose lock a child forked by the detector would inherit and wait on.
     while os.read(0, 1):
         pass
+    shutil.rmtree(scratch, ignore_errors=True)  # A driver that was killed could not, and it may hold a whole image.
     os._exit(0)
 
 
@@ -37,8 +39,9 @@ def main() -> None:
     for module in sys.argv[1:]:
         importlib.import_module(module)
     if line := sys.stdin.readline():
-        threading.Thread(target=_end_with_driver, daemon=True).start()
-        asyncio.run(_serve(json.loads(line)))
+        settings = json.loads(line)
+        threading.Thread(target=_end_with_driver, args=(settings["scratch"],), daemon=True).start()
+        asyncio.run(_serve(settings))
 
 
 if __name__ == "__main__":
