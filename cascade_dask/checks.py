@@ -4,6 +4,7 @@ import difflib
 import math
 import os
 import tomllib
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 from pathlib import Path
@@ -41,6 +42,11 @@ def flag(key: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{key} is {value!r}, but must be true or false")
     return value
+
+
+def folded(text: Any) -> str:
+    """A name without what differs between ways of typing it: letter case, outer spaces and Unicode's forms."""
+    return unicodedata.normalize("NFKC", str(text)).strip().casefold()
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

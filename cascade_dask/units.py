@@ -1,8 +1,8 @@
 """Lengths, areas and volumes written with a unit, such as "2 um" or "200 um3"."""
 
 import re
-import unicodedata
 
+from cascade_dask.checks import folded
 from cascade_dask.errors import InputError
 
 _METRIC = {"p": 1e-6, "n": 1e-3, "u": 1.0, "μ": 1.0, "m": 1e3, "c": 1e4, "": 1e6}
@@ -17,18 +17,14 @@ _MICRONS = {
 _QUANTITY = re.compile(r"(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*([^\W\d_]+)\s*(?:\^|\*\*)?([123]?)")
 
 
-def _fold(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).strip().lower()
-
-
 def microns(unit: str | None) -> float | None:
     """Micrometres in one `unit`, or None if it is not a length."""
-    return _MICRONS.get(_fold(unit or "").removesuffix("s"))
+    return _MICRONS.get(folded(unit or "").removesuffix("s"))
 
 
 def quantity(key: str, text: str) -> tuple[float, int]:
     """The value of `text` in µm, µm² or µm³, and that power."""
-    match = _QUANTITY.fullmatch(_fold(text))
+    match = _QUANTITY.fullmatch(folded(text))
     size = microns(match[2]) if match else None
     if match is None or size is None:
         raise InputError(

@@ -79,12 +79,12 @@ def test_outlines_from_qupath(run, tmp_path):
         rings = [[*ring.tolist(), ring[0].tolist()] for ring in rings]
         return {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": rings}, "properties": properties}
 
-    features = [feature([outer, hole], classification={"name": "Tumor"}), feature([hole], name="necrosis")]
+    features = [feature([outer, hole], classification={"name": "Tumor"}), feature([hole], name="ne\u0301crose")]
     features.append(feature([outer * 9], objectType="detection"))
     path = tmp_path / "drawn.geojson"
     path.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
     whole, inner = (polygon2mask(IMAGE.shape, ring[:, ::-1] - 0.5) for ring in (outer, hole))
-    for label, mask in ((None, whole), ("tumor", whole & ~inner), ("Necrosis", inner)):
+    for label, mask in ((None, whole), ("tumor", whole & ~inner), ("Nécrose", inner)):
         np.testing.assert_array_equal(run([cd.Stage(Mask(path, label), 3), fine()], IMAGE).labels, touching(mask))
     with pytest.raises(InputError, match="Did you mean 'tumor'"):
         run([cd.Stage(Mask(path, "tumour"), 3), fine()], IMAGE)

@@ -31,7 +31,10 @@ class Outlined(Scorer):
             raise InputError(f"{path} holds outlines, but the image has one axis")
         height, width = view.image.levels[0].shape[-2:]
         with blame(f"{path} cannot be read as GeoJSON"):
-            area = shapely.union_all([shapely.make_valid(shape(item)) for item in _chosen(path, label)])
+            polygons = [shape(item) for item in _chosen(path, label)]
+            if not np.isfinite(shapely.get_coordinates(polygons)).all():
+                raise ValueError("a coordinate is not a finite number")
+            area = shapely.union_all(shapely.make_valid(polygons))
         if not area.intersects(shapely.box(0, 0, width, height)):
             raise InputError(f"the outlines in {path} lie outside the image, y=0:{height},x=0:{width}. Give pixels.")
         # A coarse voxel must count if any level-0 pixel of it does.
@@ -64,9 +67,9 @@ def _chosen(path: str, label: int | str | None) -> list[dict[str, Any]]:
             raise InputError(f"{path} has outlines on single planes, which are not read. Export them as a mask image.")
         kind = about.get("classification") or {}
         names = [kind] if isinstance(kind, str) else [kind.get("name"), *kind.get("names", ())]
-        names = [str(name).strip().lower() for name in (*names, about.get("name")) if name]
+        names = [checks.folded(name) for name in (*names, about.get("name")) if name]
         known |= dict.fromkeys(names)
-        polygons += [geometry] * (label is None or str(label).strip().lower() in names)
+        polygons += [geometry] * (label is None or checks.folded(label) in names)
     if not polygons:
         which = "" if label is None else f" with the class or name {label!r}. {checks.nearest(str(label), known)}"
         raise InputError(f"{path} holds no annotation that is a polygon{which}")

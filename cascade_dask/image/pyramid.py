@@ -182,7 +182,7 @@ def pick_channels(channel: Any, names: Sequence[str]) -> tuple[int, ...]:
     picked = []
     for item in checks.listed(channel) or [channel]:
         if isinstance(item, str):
-            found = [i for i, name in enumerate(names) if name.casefold() == item.strip().casefold()]
+            found = [i for i, name in enumerate(names) if checks.folded(name) == checks.folded(item)]
         else:
             found = [i for i in [checks.whole("channel", item)] if i < len(names)]
         if len(found) != 1:
