@@ -70,6 +70,8 @@ class Audit:
 
     def _notes(self, bounds: audit.Recall) -> list[str]:
         sample, coverage, notes = self.sample, self.coverage, []
+        if self.pool.session.cascade.restricting:
+            notes.append("The run and its audit count only the objects that touch the mask.")
         if bounds.high - bounds.low > audit.WIDE:
             needed = audit.blocks_to_narrow(coverage.objects, bounds.missed, sample, coverage.crowding)
             share = _rounded_up(needed / max(coverage.work, 1))
