@@ -4,7 +4,9 @@ import json
 
 import numpy as np
 import pytest
+import shapely
 from helpers import blobs, reference, subset
+from PIL import Image
 from scipy import ndimage
 from skimage.draw import polygon2mask
 from skimage.measure import regionprops
@@ -92,7 +94,46 @@ def test_outlines_from_qupath(run, tmp_path):
         run([cd.Stage(Mask(path), 1), fine()], IMAGE[:8, :8])
 
 
+@pytest.mark.parametrize("block", [16, 25, 200])
+def test_two_masks_count_what_lies_under_both(run, block):
+    left, right = np.indices(IMAGE.shape)[1] < 70, np.indices(IMAGE.shape)[1] >= 70
+    for other in (DISC, right):
+        result = run([cd.Stage(Mask(left), 2), cd.Stage(Mask(other), 1), fine(block)], IMAGE)
+        np.testing.assert_array_equal(result.labels, touching(left & other))
+
+
+@pytest.mark.parametrize("level", [0, 4])
+def test_a_margin_in_micrometres_is_the_same_at_any_level(run, level):
+    result = run([cd.Stage(Mask(DISC), level, margin="5 um"), fine()], cd.open_image(IMAGE, voxel_size=1))
+    np.testing.assert_array_equal(result.labels, touching(ndimage.maximum_filter(DISC, 11)))
+
+
+def test_outlines_at_a_coarse_last_stage(run, tmp_path):
+    shapes = [{"type": "Point", "coordinates": [9, 9]}, shapely.geometry.mapping(shapely.box(41, 30, 121, 101))]
+    (tmp_path / "a.json").write_text(json.dumps([{"geometry": {"type": "GeometryCollection", "geometries": shapes}}]))
+    mask, image = np.zeros((160, 160), bool), np.kron(blobs((40, 40), sigma=0, share=0.2), np.ones((4, 4), np.uint16))
+    mask[30:101, 41:121] = True
+    result = run([cd.Stage(Mask(tmp_path / "a.json"), 3), cd.Stage(Intensity(), 2, 1000)], image)
+    wanted = touching(mask.reshape(40, 4, 40, 4).any((1, 3)), reference(image[::4, ::4], 1000))
+    np.testing.assert_array_equal(result.labels, wanted)
+
+
+@pytest.mark.parametrize(("palette", "indices"), [([255] * 3 + [200, 0, 0], DISC), ([255] * 3 + [0] * 3, ~DISC)])
+def test_an_indexed_picture(run, tmp_path, palette, indices):
+    picture = Image.fromarray(indices.astype(np.uint8))
+    picture.putpalette(palette)
+    picture.save(tmp_path / "a.png")
+    np.testing.assert_array_equal(run([cd.Stage(Mask(tmp_path / "a.png"), 1), fine()], IMAGE).labels, touching(DISC))
+    with pytest.warns(cd.CascadeWarning, match="marks nothing"):
+        assert run([cd.Stage(Mask(tmp_path / "a.png", 3), 1), fine()], IMAGE).count == 0
+    with pytest.raises(InputError, match="no min_size"):
+        cd.Cascade([cd.Stage(Mask(tmp_path / "a.png"), min_size=9), fine()])
+
+
 def test_a_crop_is_not_stretched_silently(run):
     with pytest.warns(cd.CascadeWarning, match="stretched unevenly"):
         result = run([cd.Stage(Mask(DISC[:100, :70]), 1), fine()], IMAGE)
     assert "stretched unevenly" in result.summary["warnings"][0]
+    mask, image = cd.open_image(DISC[:30, :36], voxel_size=2), cd.open_image(IMAGE, voxel_size=1)
+    with pytest.warns(cd.CascadeWarning, match="72 um wide, and the image 180 um"):
+        run([cd.Stage(Mask(mask)), fine()], image)

@@ -315,7 +315,7 @@ def test_a_cohorts_page_leads_to_each_images(show, client, tmp_path):
 
 def test_the_blocks_can_be_hidden_and_alpha_is_no_stain(run, show):
     picture = np.full((40, 40, 4), (200, 100, 150, 255), np.uint8)
-    tab = show(run([cd.Stage(Intensity(), threshold=250, channel=0)], cd.open_image(picture, axes="yxc")))
+    tab = show(run([cd.Stage(lambda block: block[0] > 250)], cd.open_image(picture, axes="yxc")))
     assert pixels(attributes(tab, "image.backdrop", "href")[0][0])[0, 0].tolist() == [200, 100, 150]
     assert tab.is_visible(".squares")
     tab.uncheck("#blocks")

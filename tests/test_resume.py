@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import psutil
@@ -220,13 +221,20 @@ def test_a_file_that_lands_while_the_journal_is_removed_costs_nothing(run, monke
     assert not landed[0].parent.exists()
 
 
-@pytest.mark.parametrize("kind", ["npy", "zarr"])
+@pytest.mark.parametrize("kind", ["npy", "zarr", "h5"])
 def test_an_image_that_is_written_again_never_gives_the_old_count(run, tmp_path, monkeypatch, kind):
     voxels, path, stages = np.zeros((200, 200), np.uint8), tmp_path / f"image.{kind}", [cd.Stage(Intensity(), block=8)]
     voxels[:8, :24] = 1
 
     def write():
-        np.save(path, voxels) if kind == "npy" else zarr.create_array(path, data=voxels, chunks=(8, 8), overwrite=True)
+        if kind == "h5":
+            with h5py.File(tmp_path / "new.h5", "w") as file:
+                file["raw"] = voxels
+            (tmp_path / "new.h5").replace(path)
+        elif kind == "zarr":
+            zarr.create_array(path, data=voxels, chunks=(8, 8), overwrite=True)
+        else:
+            np.save(path, voxels)
 
     write()
     first = run(stages, path)
@@ -240,6 +248,15 @@ def test_an_image_that_is_written_again_never_gives_the_old_count(run, tmp_path,
     with pytest.raises(InputError, match="written to since"):
         run(stages, path, first.path)
     assert cd.open_result(first.path).summary == first.summary
+
+
+def test_an_image_that_is_written_to_half_way_is_told(run, tmp_path):
+    stages = [cd.Stage(Intensity(), 1, 900), cd.Stage(Intensity(), 0, 1000)]
+    np.save(path := tmp_path / "a.npy", IMAGE)
+    stopped = run(stages, path, until=0)
+    np.save(path, IMAGE)
+    with pytest.warns(cd.CascadeWarning, match="after this run began"):
+        assert run(stages, path, stopped.path).summary["warnings"]
 
 
 def test_the_status_after_until_says_how_to_go_on(run):

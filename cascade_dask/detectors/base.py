@@ -27,7 +27,7 @@ class View:
     image: Image
     level: Level
     picked: Shape
-    open_image: Callable[..., Image]
+    open_mask: Callable[..., Image]
     notes: list[str] = dataclasses.field(default_factory=list)
 
     @property

@@ -53,7 +53,7 @@ class Mask(Detector):
             from cascade_dask.detectors.outlines import Outlined
 
             return Outlined.read(self.path, self.label, view)
-        mask = self.path if isinstance(self.path, Image) else view.open_image(self.path)
+        mask = self.path if isinstance(self.path, Image) else view.open_mask(self.path)
         extent = view.image.levels[0].shape
         if mask.axes != view.image.axes[-len(mask.axes) :]:
             raise InputError(
@@ -74,6 +74,12 @@ class Mask(Detector):
                     f"the mask's shape {shape[-2:]} is stretched unevenly over the image's {extent[-2:]}. "
                     "A mask must cover the whole field, and cannot be a crop."
                 )
+        own, scanned = (item.levels[0].voxel_size for item in (mask, view.image))
+        if own and scanned and own[-1] != scanned[-1] and not 0.8 < own[-1] / scanned[-1] / factors[-1] < 1.25:
+            view.notes.append(
+                f"the mask is {own[-1] * shape[-1]:.4g} um wide, and the image {scanned[-1] * extent[-1]:.4g} um. "
+                "It is stretched over the whole field, and cannot be a crop."
+            )
         level = Level(shape, factors, (0.0,) * len(shape), None, shape)
         return _Lookup(Context.known([0] * len(view.axes)), mask, level, view.level, self.label)
 

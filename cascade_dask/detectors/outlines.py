@@ -19,10 +19,14 @@ from cascade_dask.image import Array
 
 @dataclass(frozen=True)
 class Outlined(Scorer):
-    """Scores 1 on each plane where a voxel's centre is inside `area`, which is in level-0 pixels."""
+    """Scores 1, on each plane, where the centre of any level-0 pixel of a voxel is inside `area`.
+
+    `near` is wider, and holds the centres of all such voxels.
+    """
 
     context: Context
     area: Any
+    near: Any
     level: Level
 
     @classmethod
@@ -34,14 +38,13 @@ class Outlined(Scorer):
             polygons = [shape(item) for item in _chosen(path, label)]
             if not np.isfinite(shapely.get_coordinates(polygons)).all():
                 raise ValueError("a coordinate is not a finite number")
-            area = shapely.union_all(shapely.make_valid(polygons))
+            area = shapely.union_all(shapely.make_valid(polygons)).buffer(0)  # That drops lines and points.
         if not area.intersects(shapely.box(0, 0, width, height)):
             raise InputError(f"the outlines in {path} lie outside the image, y=0:{height},x=0:{width}. Give pixels.")
-        # A coarse voxel must count if any level-0 pixel of it does.
-        if reach := float(np.hypot(*np.subtract(view.level.factors[-2:], 1))) / 2:
-            area = area.buffer(1.1 * reach)
-        shapely.prepare(area)
-        return cls(Context.known([0] * len(view.axes)), area, view.level)
+        reach = float(np.hypot(*np.subtract(view.level.factors[-2:], 1))) / 2
+        near = area.buffer(1.1 * reach) if reach else area
+        shapely.prepare([area, near])
+        return cls(Context.known([0] * len(view.axes)), area, near, view.level)
 
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
         return (np.broadcast_to(self._plane(patch.box), patch.voxels.shape[1:]) for patch in patches)
@@ -50,9 +53,16 @@ class Outlined(Scorer):
         factors, offset = self.level.factors, self.level.offset
         y, x = ((np.arange(box.lo[a], box.hi[a]) + 0.5) * factors[a] + offset[a] for a in (-2, -1))
         frame = shapely.box(x[0] - 0.5, y[0] - 0.5, x[-1] + 0.5, y[-1] + 0.5)
-        if (is_inside := self.area.contains(frame)) or not self.area.intersects(frame):
+        if (is_inside := self.area.contains(frame)) or not self.near.intersects(frame):
             return np.array(is_inside)
-        return np.asarray(shapely.contains_xy(self.area, x, y[:, None]))
+        inside = np.asarray(shapely.contains_xy(self.area, x, y[:, None]))
+        if self.near is not self.area:
+            rows, columns = np.nonzero(shapely.contains_xy(self.near, x, y[:, None]) & ~inside)
+            y, x, (down, across) = y[rows], x[columns], np.subtract(factors[-2:], 1) / 2
+            inside[rows, columns] = shapely.intersects(
+                self.area, shapely.box(x - across, y - down, x + across, y + down)
+            )
+        return inside
 
 
 def _chosen(path: str, label: int | str | None) -> list[dict[str, Any]]:
@@ -61,7 +71,11 @@ def _chosen(path: str, label: int | str | None) -> list[dict[str, Any]]:
     polygons, known = [], dict[str, None]()
     for feature in content if isinstance(content, list) else content.get("features", [content]):
         geometry, about = feature.get("geometry") or feature, feature.get("properties") or {}
-        if "Polygon" not in geometry["type"] or about.get("objectType") in ("detection", "cell", "tile"):
+        if not geometry["type"].endswith(("Polygon", "Collection")) or about.get("objectType") in (
+            "detection",
+            "cell",
+            "tile",
+        ):
             continue
         if any(geometry.get("plane", {}).get(axis) for axis in "zt"):
             raise InputError(f"{path} has outlines on single planes, which are not read. Export them as a mask image.")

@@ -1,21 +1,18 @@
 """Label images that people give: opening them over an image, and visiting the parts that hold something."""
 
 import math
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import PngImagePlugin
 
 from cascade_dask import checks
-from cascade_dask.errors import InputError, blame
+from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array, Image, Source
-from cascade_dask.readers import open_image
+from cascade_dask.readers import open_marked
 
 _TILE_VOXELS = 2**22
 _PLAIN_SHARE = 0.98
@@ -26,13 +23,6 @@ def open_labels(
 ) -> Image:
     """A label image with one channel, `axes`, and one of `shapes`."""
     options = {"storage_options": storage_options} if storage_options else {}
-    suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else ""
-    if suffix in (".jpg", ".jpeg"):
-        raise InputError(f"the labels {source} are a JPEG, which blurs their values. Save them as PNG or TIFF.")
-    if suffix == ".png" and os.path.isfile(source):
-        with blame(f"{source} cannot be read"), PngImagePlugin.PngImageFile(source) as picture:
-            # The labels of an indexed picture are its indices, and not their colours.
-            source = np.asarray(picture) if picture.mode == "P" else source
     labels = source if isinstance(source, Image) else _open(source, axes, options)
     if labels.channels != 1:
         raise InputError(
@@ -50,12 +40,12 @@ def open_labels(
 def _open(source: Any, axes: tuple[str, ...], options: dict[str, Any]) -> Image:
     # Label files seldom name their axes, so the image's are tried first.
     try:
-        own = open_image(source, **options)
+        own = open_marked(source, **options)
     except InputError:
-        return open_image(source, axes=axes, **options)
+        return open_marked(source, axes=axes, **options)
     if own.axes == axes or len(own.axes) + (own.channels > 1) != len(axes):
         return own
-    return open_image(source, axes=axes, **options)
+    return open_marked(source, axes=axes, **options)
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,10 @@ class Cascade:
         if any(stage.split is not None for stage in stages[:-1]):
             raise InputError("a gate has split, but only the last stage's objects are counted. Move it there.")
         object.__setattr__(self, "stages", stages)
+        if any(stages[index].min_size for index in self.restricting):
+            raise InputError(
+                "a mask gate says where to count, so it takes no min_size. Leave it out, or set restrict = false."
+            )
         object.__setattr__(self, "rule", checks.choice("rule", self.rule, ("footprint", "chunk")))
         checks.flag("per_plane", self.per_plane)
         if self.connectivity is not None:

@@ -5,13 +5,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cascade_dask.errors import InputError
+from cascade_dask.errors import InputError, blame
 from cascade_dask.image import Image
 from cascade_dask.readers import arrays
 from cascade_dask.readers.assemble import assemble, on_disk, stack_levels
 from cascade_dask.readers.formats import open_layout
 
-__all__ = ["LEVEL_SEPARATOR", "on_disk", "open_image"]
+__all__ = ["LEVEL_SEPARATOR", "on_disk", "open_image", "open_marked"]
 
 LEVEL_SEPARATOR = " + "
 
@@ -50,3 +50,16 @@ def open_image(
     given = {"axes": axes, "channel": channel, "time": time, "series": series, "voxel_size": voxel_size}
     image = assemble(stack_levels(layouts), axes, channel, time, voxel_size)
     return dataclasses.replace(image, options={key: value for key, value in given.items() if value is not None})
+
+
+def open_marked(source: Any, **options: Any) -> Image:
+    """`open_image` for a mask or labels, whose values are names and not colours."""
+    suffix = os.path.splitext(source)[1].lower() if isinstance(source, str | os.PathLike) else ""
+    if suffix in (".jpg", ".jpeg"):
+        raise InputError(f"{source} is a JPEG, which blurs the values of a mask or labels. Save it as PNG or TIFF.")
+    if suffix == ".png" and os.path.isfile(source):
+        from cascade_dask.readers.pictures import palette_values
+
+        with blame(f"{source} cannot be read"):
+            source = source if (values := palette_values(source)) is None else values
+    return open_image(source, **options)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import imagecodecs
+import numpy as np
 
 from cascade_dask.errors import cause
 from cascade_dask.geometry import Shape
@@ -26,6 +27,17 @@ def decode_picture(data: bytes) -> Array:
     if not data.endswith(b"\xff\xd9") and data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda" if is_jpeg else b"\xff\x93"):
         raise EOFError("it is truncated")
     return imagecodecs.jpeg8_decode(data) if is_jpeg else imagecodecs.jpeg2k_decode(data)
+
+
+def palette_values(path: str) -> Array | None:
+    """The indices of a PNG with a palette of colours, or its values if they are all grey. None if it has no palette."""
+    from PIL.PngImagePlugin import PngImageFile
+
+    with PngImageFile(path) as picture:
+        if picture.mode != "P":
+            return None
+        indices, palette = np.asarray(picture), np.reshape(picture.getpalette() or (), (-1, 3)).astype(np.uint8)
+    return indices if np.ptp(palette[np.unique(indices)], axis=1).any() else palette[indices, 0]
 
 
 def _decoded(location: Location) -> Array:

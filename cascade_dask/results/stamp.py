@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 _ENTRIES = 4096
 
@@ -17,7 +18,8 @@ def stamp(locations: Sequence[str]) -> str:
 
 
 def _entries(location: str) -> Iterator[tuple[int, int]]:
-    waiting = deque([location])
+    # The location of a dataset in an HDF5 file goes on past the file's name.
+    waiting = deque([next((str(path) for path in Path(location).parents if path.is_file()), location)])
     while waiting:
         with suppress(OSError):
             about = os.stat(path := waiting.popleft())

@@ -130,6 +130,14 @@ class Run:
         self.preflight.warn()
         self.claim.begin()
         self._save_findings()
+        began = self.claim.journal.path("stamp.json")
+        if (before := self.claim.folder.read_json(began)) is None:
+            self.claim.folder.write_json(began, self.stamp)
+        elif before != self.stamp:
+            self.preflight.tell(
+                "The image was written to after this run began, and the blocks finished before that are kept. Unless "
+                "that was only a repair, run again with overwrite (--overwrite)."
+            )
         return handover
 
     def _gate(self, index: int, given: Handover) -> Handover:
@@ -145,6 +153,10 @@ class Run:
             self.progress.finish("finished earlier")
             return handover
         scanned, tree = self._objects(index, journal, given)
+        if not tree.objects and index in self.pool.session.cascade.restricting:
+            self.preflight.tell(
+                f"stage {index}: the mask marks nothing here, so nothing counts. Check it and its label."
+            )
         flagged, dropped = tree.flag(after)
         # Objects dropped for their size are the nearest misses of all.
         groups = np.fromiter(dropped.bits, np.int64)

@@ -18,7 +18,7 @@ from cascade_dask.errors import CascadeError, InputError, RunError, cause
 from cascade_dask.image import Image, Source
 from cascade_dask.planning.binding import Bound, in_stage
 from cascade_dask.planning.cascade import Cascade
-from cascade_dask.readers import open_image
+from cascade_dask.readers import open_marked
 from cascade_dask.recipe import as_cascade
 from cascade_dask.runtime import devices
 from cascade_dask.runtime.models import scorer_of
@@ -98,7 +98,7 @@ class Session:
         return self.image.source(stage.level_index, stage.downsample)
 
     def view(self, stage: Bound) -> View:
-        return View(self.image, stage.level, stage.channels, open_image)
+        return View(self.image, stage.level, stage.channels, open_marked)
 
     @contextmanager
     def scorer(self, stage: Bound) -> Iterator[Scorer]:

@@ -20,7 +20,7 @@ from cascade_dask.image import Array, Image
 from cascade_dask.planning.binding import bind
 from cascade_dask.planning.cascade import Cascade, Stage
 from cascade_dask.planning.region import parse_region
-from cascade_dask.readers import open_image
+from cascade_dask.readers import open_image, open_marked
 from cascade_dask.recipe import load_cascade, save_cascade
 from cascade_dask.runtime.progress import Progress, open_progress
 from cascade_dask.training import output
@@ -125,7 +125,7 @@ def train(
         shown.finish(f"read as {marks.meaning}")
         stages, reports = [], []
         for index in indices:
-            view, is_gate = View(image, image.level(index), channels, open_image), index != indices[-1]
+            view, is_gate = View(image, image.level(index), channels, open_marked), index != indices[-1]
             started, path = time.monotonic(), scratch / output.model_name(index)
             shown.start(f"level {index}", "steps")
             shown.note("reading the labelled parts")

@@ -17,7 +17,7 @@ from cascade_dask.evaluation.frame_files import frame_files
 from cascade_dask.evaluation.points import is_table
 from cascade_dask.geometry import Box, Shape, by_value
 from cascade_dask.image import Array, Image
-from cascade_dask.readers import open_image
+from cascade_dask.readers import open_image, open_marked
 
 MAX_VALUES = 2**30
 """Pixels times channels of all the frames, which are kept in memory."""
@@ -108,7 +108,7 @@ def read_frames(images: Any, labels: Any, level: int, channel: Any, options: Map
         if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
             raise InputError(f"the frame {name} holds NaN or infinity. Replace them.")
         frames.append(Frame(name, pixels, (points - seen.offset[-2:]) / seen.factors[-2:], vague, listed is None))
-    return Frames(frames, View(first, first.level(level), channels, open_image), level, meaning)
+    return Frames(frames, View(first, first.level(level), channels, open_marked), level, meaning)
 
 
 def _planes(files: Sequence[Any], options: Mapping[str, Any]) -> list[Image]:
