@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import traceback
 
 NAMES = [
     "startup",
@@ -31,7 +32,13 @@ if __name__ == "__main__":
     chosen = sys.argv[1:] or NAMES
     if unknown := set(chosen) - {*NAMES, *ON_REQUEST}:
         sys.exit(f"unknown: {', '.join(unknown)}; the benchmarks are {', '.join(NAMES + ON_REQUEST)}")
+    failed = []
     for name in chosen:
         print(f"\n## {name}", flush=True)
-        importlib.import_module(f"benchmarks.{name}").main()
+        try:
+            importlib.import_module(f"benchmarks.{name}").main()
+        except Exception:  # The others take most of an hour, and should still run.
+            traceback.print_exc()
+            failed.append(name)
     importlib.import_module("benchmarks.plots").draw()
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -8,6 +8,7 @@ import dask_image.ndmeasure
 import numpy as np
 import torch
 import zarr
+from distributed import wait
 from monai.inferers import sliding_window_inference
 from skimage.measure import label
 
@@ -35,7 +36,8 @@ def overlapped(folder):
     image = da.from_zarr(folder / "volume.zarr/0")
     mask = image.map_overlap(foreground, depth=HALO, boundary="none", meta=np.empty((0, 0, 0), bool))
     # dask-image is far faster on a few large chunks, and would run the network several times on a lazy mask.
-    labels = dask_image.ndmeasure.label(mask.rechunk(256).persist())[0].persist()
+    wait(mask := mask.rechunk(256).persist())
+    wait(labels := dask_image.ndmeasure.label(mask)[0].persist())
     labels.to_zarr(folder / "dask.zarr")
     return int(labels.max())
 

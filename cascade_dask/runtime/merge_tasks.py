@@ -151,7 +151,7 @@ def _labels(bound: Bound, count: int, border: _Border) -> Ints:
 
         first, second = same_sighting(border.start, border.stop)
     else:
-        first, second = bound.raster.links(border.start, border.stop)
+        first, second = (bound.raster.links if bound.split else bound.raster.touching)(border.start, border.stop)
     return components(count, border.piece[first], border.piece[second])
 
 

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import dask
 from distributed import Client, Future, KilledWorker
+from distributed.comm import CommClosedError
 
 from cascade_dask.detectors import Detector
 from cascade_dask.errors import CascadeError, ClusterError, RunError, blame, cause
@@ -231,7 +232,9 @@ class Pool:
                 "The detector crashes its process, or the workers run out of memory."
             ) from None
         except (Exception, CancelledError) as error:
-            lost = "the connection to the scheduler is lost" if self.client.status != "running" else cause(error)
+            # A broken connection can show here before the client has changed its status.
+            is_lost = self.client.status != "running" or isinstance(error, CommClosedError)
+            lost = "the connection to the scheduler is lost" if is_lost else cause(error)
             raise ClusterError(f"the cluster failed: {lost}") from None
         for result in results:
             self.workforce.finished()
