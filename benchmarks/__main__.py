@@ -1,8 +1,10 @@
 """Runs the benchmarks: `python -m benchmarks [NAME ...]`. Each is a module of this folder with a `main`."""
 
-import importlib
+import subprocess
 import sys
-import traceback
+
+from benchmarks.common import results
+from benchmarks.plots import draw
 
 NAMES = [
     "startup",
@@ -32,13 +34,12 @@ if __name__ == "__main__":
     chosen = sys.argv[1:] or NAMES
     if unknown := set(chosen) - {*NAMES, *ON_REQUEST}:
         sys.exit(f"unknown: {', '.join(unknown)}; the benchmarks are {', '.join(NAMES + ON_REQUEST)}")
+    results()  # So that all of them use one folder.
     failed = []
     for name in chosen:
         print(f"\n## {name}", flush=True)
-        try:
-            importlib.import_module(f"benchmarks.{name}").main()
-        except Exception:  # The others take most of an hour, and should still run.
-            traceback.print_exc()
+        # A process each, since a Dask cluster leaves settings in the environment that slow later peers down.
+        if subprocess.run([sys.executable, "-c", f"from benchmarks.{name} import main; main()"]).returncode:
             failed.append(name)
-    importlib.import_module("benchmarks.plots").draw()
+    draw()
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -112,8 +112,11 @@ def local_cluster(
         # Imported only now, while the workers start.
         import dask
         from distributed import Client, LocalCluster
+        from distributed.utils import silence_logging_cmgr
 
         stack.enter_context(dask.config.set(_SETTINGS))
+        # The cluster's own silence ends a moment before it does, which can let a closed socket's traceback out.
+        stack.enter_context(silence_logging_cmgr(logging.CRITICAL))
         cluster = LocalCluster(
             n_workers=0,
             host="127.0.0.1",
