@@ -196,10 +196,8 @@ class Run:
             Reason.ACCEPTED: filled,
         }
         self._end(scanned, tree, blocks)
-        coverage, share = (
-            Coverage(blocks, given.near, tree.objects, tree.crowding, given.within),
-            self.pool.session.cascade.audit_share,
-        )
+        coverage = Coverage(blocks, given.near, tree.objects, tree.crowding, given.within)
+        share = self.pool.session.cascade.audit_share
         if index:
             coverage.write(self.claim.folder)
         audit = Audit(self.pool, scanned.plan, self.claim, coverage, share, self.progress) if share else None

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 import dask
 from distributed import Client, Future, KilledWorker
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 
 from cascade_dask.detectors import Detector
 from cascade_dask.errors import CascadeError, ClusterError, RunError, blame, cause
