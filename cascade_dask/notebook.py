@@ -37,8 +37,9 @@ def audit_text(audit: Mapping[str, Any]) -> str:
     if not audit["blocks_skipped"]:
         return "No block was skipped that could hold an object, so none was missed."
     missed = audit["missed_objects"]
-    found = f"{missed or 'no':{',' if missed else ''}} missed object{'s' * (missed > 1)} there"
-    found += f", which suggests about {audit['missed_estimate']:,.0f} in all" * (audit["missed_estimate"] > missed)
+    found = f"{missed:,} missed object{'s' * (missed > 1)} there" if missed else "no missed object there"
+    if audit["missed_estimate"] > missed:
+        found += f", which suggests about {audit['missed_estimate']:,.0f} in all"
     low, high, likely = (share_text(audit[key]) for key in ("recall_low", "recall_high", "recall"))
     recall = likely if low == high else f"from {low} to {high} (95% interval), and estimated at {likely}"
     return (

@@ -22,11 +22,8 @@ def lone_peaks(depth: Array, steps: Ints, least: float, neck: float) -> Ints:
     peaks = np.flatnonzero(is_peak)
     peaks = peaks[np.argsort(-depth[peaks], kind="mergesort")]
     # A flood that meets an earlier one can stop, as that is joined to a deeper peak at a higher level.
-    flooded, queue, is_lone = (
-        np.zeros(len(depth), np.int32),
-        np.empty(len(depth), np.int32),
-        np.ones(len(peaks), np.bool_),
-    )
+    flooded, queue = np.zeros(len(depth), np.int32), np.empty(len(depth), np.int32)
+    is_lone = np.ones(len(peaks), np.bool_)
     for rank, peak in enumerate(peaks):
         is_lone[rank] = not flooded[peak]
         flooded[peak], queue[0], done, size = rank + 1, peak, 0, 1

@@ -112,11 +112,11 @@ class Trained(Detector):
 
 def _check_names(model: str | Path, trained: tuple[str, ...], view: View) -> None:
     """Markers that come in another order would silently be taken for each other."""
-    known = [name.casefold() for name in view.image.channel_names]
+    known = [checks.folded(name) for name in view.image.channel_names]
     pairs = zip(trained, view.channel_names, strict=False)
-    differing = [a for a, b in pairs if a.casefold() != b.casefold() and not (a.isdecimal() or b.isdecimal())]
+    differing = [a for a, b in pairs if checks.folded(a) != checks.folded(b) and not (a.isdecimal() or b.isdecimal())]
     text = f"{model} was trained on the channel(s) {', '.join(trained)}, but is shown {', '.join(view.channel_names)}."
-    if any(name.casefold() in known for name in differing):
+    if any(checks.folded(name) in known for name in differing):
         raise InputError(
             f"{text} Give the stage channel = {json.dumps(trained, ensure_ascii=False)}, or set strict = false."
         )

@@ -16,6 +16,8 @@ from cascade_dask.errors import InputError, blame
 from cascade_dask.geometry import Box, Level
 from cascade_dask.image import Array
 
+_NOT_DRAWN = ("detection", "cell", "tile")
+
 
 @dataclass(frozen=True)
 class Outlined(Scorer):
@@ -71,11 +73,7 @@ def _chosen(path: str, label: int | str | None) -> list[dict[str, Any]]:
     polygons, known = [], dict[str, None]()
     for feature in content if isinstance(content, list) else content.get("features", [content]):
         geometry, about = feature.get("geometry") or feature, feature.get("properties") or {}
-        if not geometry["type"].endswith(("Polygon", "Collection")) or about.get("objectType") in (
-            "detection",
-            "cell",
-            "tile",
-        ):
+        if not geometry["type"].endswith(("Polygon", "Collection")) or about.get("objectType") in _NOT_DRAWN:
             continue
         if any(geometry.get("plane", {}).get(axis) for axis in "zt"):
             raise InputError(f"{path} has outlines on single planes, which are not read. Export them as a mask image.")

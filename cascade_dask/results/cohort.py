@@ -102,12 +102,14 @@ class Cohort:
         import pyarrow.parquet as pq
 
         channels = {name: self._result(name).layout.channel_names for name in images}
-        order = list(dict.fromkeys(c.casefold() for own in channels.values() if _are_named(own) for c in own))
+        order = list(dict.fromkeys(checks.folded(c) for own in channels.values() if _are_named(own) for c in own))
 
         def arrow(image: str, part: str, rows: bool) -> pa.Table:
             own = channels[image] if _are_named(channels[image]) else ()
             # One column must be one marker, whatever their order in each file.
-            moved = {f"mean_intensity_{i}": f"mean_intensity_{order.index(c.casefold())}" for i, c in enumerate(own)}
+            moved = {
+                f"mean_intensity_{i}": f"mean_intensity_{order.index(checks.folded(c))}" for i, c in enumerate(own)
+            }
             table = pa.Table.from_pandas(read_part(self.folder, part, rows).rename(columns=moved), preserve_index=False)
             return table.add_column(0, "image", pa.repeat(image, len(table))).replace_schema_metadata()
 
@@ -128,7 +130,7 @@ class Cohort:
 
 
 def _are_named(channels: Sequence[str]) -> bool:
-    return 1 < len(channels) == len({name.casefold() for name in channels if not name.isdecimal()})
+    return 1 < len(channels) == len({checks.folded(name) for name in channels if not name.isdecimal()})
 
 
 def open_cohort(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> Cohort:

@@ -163,20 +163,18 @@ class Run:
         small = dropped.only(groups[np.argsort(shuffled(groups))[:_DROPPED_GROUPS]].tolist()).ids()
         near = np.concatenate([small[np.argsort(shuffled(small))], np.setdiff1d(scanned.hints.near, small, True)])
         filled = BlockSet.of(after.tiling, scanned.hints.accepted())
-        within = self._within(index, tree, given.within)
-        if within is not None and after.bound.index == len(self.preflight.stages) - 1:
+        last, within = self.preflight.plans[-1], given.within
+        is_last_gate = after.bound.index == last.bound.index
+        # A mask that comes after another kind of gate was not read everywhere, so its blocks are not known.
+        if set(range(index + 1)) <= set(self.pool.session.cascade.restricting):
+            under = flagged if is_last_gate else tree.flag(last)[0]
+            within = under if within is None else under & within
+        if within is not None and is_last_gate:
             flagged &= within
         handover = Handover(flagged, filled & flagged, near, within)
         self._write_mask(plan, {Reason.FLAGGED: given.flagged})
         journal.write_end(self._end(scanned, tree, {}), handover)
         return handover
-
-    def _within(self, index: int, tree: Tree, before: BlockSet | None) -> BlockSet | None:
-        """A mask that comes after another kind of gate was not read everywhere, so its blocks are not known."""
-        if not set(range(index + 1)) <= set(self.pool.session.cascade.restricting):
-            return before
-        under = tree.flag(self.preflight.plans[-1])[0]
-        return under if before is None else under & before
 
     def _last(self, given: Handover) -> dict[str, Any] | None:
         """Run the last stage and write its results. Gives the audit's figures."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from cascade_dask import checks
 from cascade_dask.detectors.pixels.features import Features
 from cascade_dask.detectors.pixels.trees import Trees, float32_limit
 from cascade_dask.errors import InputError, blame
@@ -59,8 +60,8 @@ def read_project(path: str | Path, label: int | str | None) -> Project:
 
 
 def _label_index(path: str | Path, label: int | str | None, names: list[str]) -> int:
-    key = label.strip().casefold() if isinstance(label, str) else label
-    found = [index for index, name in enumerate(names) if key in (index, name.strip().casefold())]
+    key = checks.folded(label) if isinstance(label, str) else label
+    found = [index for index, name in enumerate(names) if key in (index, checks.folded(name))]
     if len(found) != 1:
         choices = ", ".join(f"{index} ({name!r})" for index, name in enumerate(names))
         problem = "is not set" if label is None else f"is {label!r}"
