@@ -33,7 +33,7 @@ def frames_a_second(detector, frames, threshold):
     """From stored values of (frames, channels, y, x) to suppressed boxes."""
     image = cd.open_image(frames[0], axes="cyx")
     scorer = detector.load(View(image, image.levels[0], image.channel_indices(None), cd.open_image), "cpu")
-    patches = [Patch(frame, Box.of(frame.shape[1:])) for frame in frames]
+    patches = [Patch(frame, Box.of(frame.shape[1:]), frame.shape[1:]) for frame in frames]
     list(scorer.boxes(patches[:2], threshold))
     return len(frames) / median_time(lambda: list(scorer.boxes(patches, threshold)))
 

@@ -64,10 +64,10 @@ def s3(tmp_path_factory):
 @pytest.fixture
 def deep_tree(monkeypatch):
     """Groups, leaves and parts of the table so small that objects span several of each."""
-    from cascade_dask.planning import layout
+    from cascade_dask.planning import groups
     from cascade_dask.runtime import merge, merge_tasks
 
-    monkeypatch.setattr(layout, "_GROUP_BLOCKS", 2)
+    monkeypatch.setattr(groups, "_GROUP_BLOCKS", 2)
     monkeypatch.setattr(merge, "LEAF_GROUPS", 3)
     monkeypatch.setattr(merge, "FAN_IN", 3)
     monkeypatch.setattr(merge, "PART_ROWS", 16)

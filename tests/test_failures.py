@@ -135,7 +135,7 @@ def test_a_half_built_pyramid_fails_and_a_sparse_one_does_not(run, tmp_path, bac
     assert run(stages, path).summary["objects"] == 2
     for level in missing:
         shutil.rmtree(path / f"{level}/c/{201 // 2**level // 16}")
-    with pytest.raises(RunError, match=r"half-built: the chunk y=48:64,.* of level 2 is absent"):
+    with pytest.raises(RunError, match=r"incomplete: the chunk y=48:64,.* of level 2 is absent"):
         run(stages, path)
 
 

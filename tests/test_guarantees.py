@@ -11,12 +11,12 @@ from skimage.measure import regionprops_table
 
 import cascade_dask as cd
 from cascade_dask.detectors import Intensity
-from cascade_dask.planning import layout
+from cascade_dask.planning import groups
 
 
 @pytest.fixture(autouse=True)
 def groups_of_several_blocks(deep_tree, monkeypatch):
-    monkeypatch.setattr(layout, "_GROUP_BLOCKS", 8)
+    monkeypatch.setattr(groups, "_GROUP_BLOCKS", 8)
 
 
 def box_mean(block):

@@ -48,7 +48,7 @@ def test_a_unet_in_blocks_is_the_unet_on_the_whole_plane(run, tmp_path, encoder,
     for block in whole.tiles((4 * stride,) * 2):
         core = block.cells((stride,) * 2).scale((stride,) * 2)
         read = core.grow((halo, halo))
-        (scores,) = scorer.scores([Patch(padded(planes[:1], whole, read), read)], None)
+        (scores,) = scorer.scores([Patch(padded(planes[:1], whole, read), read, whole.hi)], None)
         np.testing.assert_allclose(scores[block.within(core)], expected[0][block.slices], atol=2e-5)
 
     # In the widest gap between high scores, so that rounding moves no pixel across it.
@@ -80,7 +80,9 @@ def test_hest_from_the_hub_scores_a_tile_as_torchvision_does(hest, monkeypatch):
     values = (voxels.T / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     with torch.inference_mode():
         expected = module(torch.tensor(values.T[None]).float())["out"].softmax(1)[0, 1]
-    np.testing.assert_allclose(next(scorer.scores([Patch(voxels, Box.of((64, 64)))], None)), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        next(scorer.scores([Patch(voxels, Box.of((64, 64)), (64, 64))], None)), expected, atol=1e-4
+    )
     assert expected.std() > 1e-3
     assert asked == [("MahmoodLab/hest-tissue-seg", "deeplabv3_seg_v4.ckpt")]
 

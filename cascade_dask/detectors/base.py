@@ -77,11 +77,13 @@ class Context:
 class Patch(NamedTuple):
     """One input of a scorer: `voxels` has shape (channels, *ndim axes), halo included, and is read-only.
 
-    `box` is where it lies in the level, on all axes of the image.
+    `box` is where it lies in the level, on all axes of the image, and `extent` is that level's shape. A scorer
+    serves many images, so it learns where an image ends from here, and never from the view that it was loaded for.
     """
 
     voxels: Array
     box: Box
+    extent: Shape
 
 
 class Scorer(ABC):

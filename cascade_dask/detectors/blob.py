@@ -55,4 +55,4 @@ class Blob(Detector):
         narrow, wide = inner.tolist(), (inner * _SURROUND).tolist()
         first, second = (wide, narrow) if self.dark else (narrow, wide)
         halo = tuple(radius(sigma, _TRUNCATE) for sigma in wide)
-        return Trimmed(halo, view, lambda voxels, keep, _: difference(voxels, keep, first, second, _TRUNCATE))
+        return Trimmed(halo, lambda voxels, keep, _: difference(voxels, keep, first, second, _TRUNCATE))

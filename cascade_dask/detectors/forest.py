@@ -29,7 +29,7 @@ class Forest(Trained):
 
         with blame(f"{self.path} is damaged"):
             classifier = Classifier(Features.of(card.design["features"], card.channels), Trees(**tensors))
-        return Trimmed(classifier.features.halo[-len(card.halo) :], view, classifier.scores)
+        return Trimmed(classifier.features.halo[-len(card.halo) :], classifier.scores)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Ilastik(Detector):
             needed = (units.length_um("pixel_size", self.pixel_size),)
             check_scale(self.path, needed, view.voxel_size, "pixels of {} µm", "or leave out pixel_size")
         classifier = Classifier(project.features, project.trees)
-        return Trimmed(classifier.features.halo[-ndim:], view, classifier.scores)
+        return Trimmed(classifier.features.halo[-ndim:], classifier.scores)
 
     def fingerprint(self) -> str:
         return file_digest(self.path)

@@ -59,7 +59,7 @@ def measure(network: Network, view: View) -> dict[str, Any]:
 
 
 def _trim(network: Network, view: View, shape: Shape) -> Shape:
-    patch = Patch(np.zeros((view.channels, *shape), view.dtype), Box.of(shape))
+    patch = Patch(np.zeros((view.channels, *shape), view.dtype), Box.of(shape), shape)
     scores = next(network.scores([patch], None))
     assert scores is not None
     lost = np.subtract(shape, scores.shape)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from cascade_dask.detectors.base import Context, Patch, Scorer, View
+from cascade_dask.detectors.base import Context, Patch, Scorer
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 
@@ -12,16 +12,22 @@ from cascade_dask.image import Array
 class Trimmed(Scorer):
     """Calls `function(voxels, keep, threshold)` for the scores in the box `keep` of the voxels."""
 
-    def __init__(self, halo: Shape, view: View, function: Callable[[Array, Box, float | None], Array]) -> None:
+    def __init__(self, halo: Shape, function: Callable[[Array, Box, float | None], Array]) -> None:
         self.context = Context(len(halo), halo, (1,) * len(halo), trim=halo)
-        self.halo, self.extent, self.function = halo, Box.of(view.level.shape[-len(halo) :]), function
+        self.halo = halo
+        self.function = function
 
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
-        return (self.function(*unpadded(patch, self.halo, self.extent), threshold) for patch in patches)
+        return (self.function(*unpadded(patch, self.halo), threshold) for patch in patches)
 
 
-def unpadded(patch: Patch, halo: Shape, extent: Box) -> tuple[Array, Box]:
-    """A patch's voxels inside `extent`, since each model has its own way with edges; and their box without the halo."""
+def unpadded(patch: Patch, halo: Shape, stride: int = 1) -> tuple[Array, Box]:
+    """A patch's voxels inside the image, since each model has its own way with edges; and their box without the halo.
+
+    The image's edge is rounded up to `stride`.
+    """
+    cell = (stride,) * len(halo)
+    extent = Box.of(patch.extent[-len(halo) :]).cells(cell).scale(cell)
     box = Box(*(corner[-len(halo) :] for corner in patch.box))
     held, keep = box.meet(extent), box.grow([-n for n in halo])
     return patch.voxels[:, *held.within(box)], relative(keep, held)

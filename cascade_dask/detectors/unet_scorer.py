@@ -47,14 +47,16 @@ class UNetScorer(Scorer):
     def __init__(self, unet: nn.Module, halo: Shape, stride: int, view: View, device: str, **options: Any) -> None:
         self.halo, self.context = halo, Context(2, halo, (stride, stride), trim=halo)
         self.network = Network(unet, self.context, view, device, activation="sigmoid", **options)
-        # The network pads each layer with zeros at the image's edge, once that is rounded up to the stride.
-        self.extent = Box.of(view.level.shape[-2:]).cells((stride, stride)).scale((stride, stride))
+        self.stride = stride
         self.cropped: dict[Box, Network] = {}
 
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array | None]:
-        cut = ((patch, *unpadded(patch, self.halo, self.extent)) for patch in patches)
+        # The network pads each layer with zeros at the image's edge, once that is rounded up to the stride.
+        cut = ((patch, *unpadded(patch, self.halo, self.stride)) for patch in patches)
         for keep, alike in itertools.groupby(cut, lambda item: item[2]):
-            yield from self.within(keep).scores((Patch(voxels, patch.box) for patch, voxels, _ in alike), threshold)
+            yield from self.within(keep).scores(
+                (patch._replace(voxels=voxels) for patch, voxels, _ in alike), threshold
+            )
 
     def within(self, keep: Box) -> Network:
         """A network that scores the box `keep` of its inputs. All share one set of weights."""

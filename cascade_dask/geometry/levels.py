@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,18 @@ class Level:
     offset: tuple[float, ...]
     voxel_size: tuple[float, ...] | None
     chunks: Shape
+
+    def shrunk(self, step: Sequence[float]) -> Level:
+        """The level each of whose voxels covers `step` of these."""
+
+        def cells(lengths: Shape) -> Shape:
+            return tuple(math.ceil(n / size - _ROUNDING) or 1 for n, size in zip(lengths, step, strict=True))
+
+        def times(values: tuple[float, ...]) -> tuple[float, ...]:
+            return tuple(float(value * size) for value, size in zip(values, step, strict=True))
+
+        voxel_size = self.voxel_size and times(self.voxel_size)
+        return Level(cells(self.shape), times(self.factors), self.offset, voxel_size, cells(self.chunks))
 
 
 def factor_between(fine: int, coarse: int) -> float:

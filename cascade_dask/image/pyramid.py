@@ -44,7 +44,8 @@ class Image:
 
     `axes` is a subset of t, z, y, x, in that order. Where there are several channels, arrays have a channel
     axis before those. `levels` and `len(image)` cover the stored levels; later ones are computed as read.
-    `options` are those that `open_image` was given, but for credentials.
+    `options` are those that `open_image` was given, but for credentials. `paths` are all the files, folders and URLs
+    that voxels are read from; an array in memory has none.
     """
 
     location: str
@@ -55,6 +56,7 @@ class Image:
     sources: tuple[Source, ...]
     frame: Frame
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    paths: tuple[str, ...] = ()
 
     @classmethod
     def described(cls, saved: dict[str, Any]) -> Image:
@@ -124,14 +126,15 @@ class Image:
             levels.append(coarser)
         return levels
 
-    def level(self, index: int) -> Level:
+    def level(self, index: int, step: Sequence[float] | None = None) -> Level:
+        """A stored or computed level. With a `step` for each axis, the level that shrinks that one by it."""
         ladder = self.ladder()
         if not 0 <= index < len(ladder):
             raise InputError(
                 f"level {index} does not exist: {self.location} stores levels 0 to {len(self) - 1}, "
                 f"and computed levels shrink to one voxel at level {len(ladder) - 1}"
             )
-        return ladder[index]
+        return ladder[index] if step is None else ladder[index].shrunk(step)
 
     def source(self, index: int, downsample: str = "mean") -> Source:
         level, last = self.level(index), self.levels[-1]
@@ -166,14 +169,7 @@ class Image:
             return None
         # Halving an axis brings it nearer to the finest one only within a ratio of √2.
         limit = min(sizes[a] for a in long) * math.sqrt(2)
-        step = np.array([2 if a in long and sizes[a] < limit else 1 for a in range(len(sizes))])
-        return Level(
-            shape=Box.of(level.shape).cells(tuple(step.tolist())).hi,
-            factors=tuple((step * level.factors).tolist()),
-            offset=level.offset,
-            voxel_size=level.voxel_size and tuple((step * level.voxel_size).tolist()),
-            chunks=Box.of(level.chunks).cells(tuple(step.tolist())).hi,
-        )
+        return level.shrunk([2 if a in long and sizes[a] < limit else 1 for a in range(len(sizes))])
 
 
 def pick_channels(channel: Any, names: Sequence[str]) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from cascade_dask.geometry import Ints, by_value
 from cascade_dask.planning.blocks import BlockSet
+from cascade_dask.planning.groups import running_order
 from cascade_dask.planning.layout import StagePlan
 
 _MAX_GROUPS_PER_JOB = 256
@@ -66,7 +67,7 @@ class Frontier:
         self.finished = 0
         self.waiting = len(flagged)
         self.running = 0
-        order = plan.tiling.groups.z_order(np.fromiter(flagged.bits, np.int64)).tolist()
+        order = running_order(plan.bound, plan.tiling, np.fromiter(flagged.bits, np.int64)).tolist()
         self._ready = OrderedDict((group, flagged.bits[group]) for group in order)
         self._held: dict[int, int] = {}  # For each group that a job is following in, what waits for that job.
         self._busy: dict[int, int] = {}

@@ -12,32 +12,29 @@ from cascade_dask.image import Array
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.planning.pooling import Spans
 
-_BLANK_CHUNKS = 256
 _NEAR_BLOCKS = 2**13
 _MAX_POOLED = 2**22
 _NONE = np.empty(0, np.int64)
 
 
 class Hints(NamedTuple):
-    """The same however the blocks were split among tasks.
+    """What a gate's scores say of the next stage's blocks. It is the same however blocks were split among tasks.
 
-    `blank` is a sample of the chunks that may be absent. `near` are the next stage's blocks that came nearest to
-    being flagged, the nearest first, with their `near_scores`. `sure` has a row of block, gate voxels and the gate
-    voxels that it has in all, for each part of a next block that lies wholly above `accept`.
+    `near` are the blocks that came nearest to being flagged, the nearest first, with their `near_scores`. `sure` has
+    a row of block, gate voxels and the gate voxels that it has in all, for each part of a block that lies wholly
+    above `accept`.
     """
 
-    blank: Ints = _NONE
     near: Ints = _NONE
     near_scores: Array = np.empty(0)
     sure: Ints = np.empty((0, 3), np.int64)
 
     @classmethod
     def join(cls, parts: list[Hints]) -> Hints:
-        blank, near, scores, sure = map(np.concatenate, zip(cls(), *parts, strict=True))
+        near, scores, sure = map(np.concatenate, zip(cls(), *parts, strict=True))
         order = np.lexsort((shuffled(near), -scores))
         best = order[np.sort(np.unique(near[order], return_index=True)[1])][:_NEAR_BLOCKS]
-        blank = np.unique(blank)
-        return cls(blank[np.argsort(shuffled(blank))[:_BLANK_CHUNKS]], near[best], scores[best], sure)
+        return cls(near[best], scores[best], sure)
 
     @classmethod
     def of_scores(cls, plan: StagePlan, scores: Array, box: Box, peak: float) -> Hints | None:

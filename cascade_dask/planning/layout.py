@@ -17,12 +17,11 @@ from cascade_dask.image import Image
 from cascade_dask.planning.binding import Bound, in_stage
 from cascade_dask.planning.blocks import BlockSet, Tiling
 from cascade_dask.planning.cascade import Cascade
+from cascade_dask.planning.groups import blocks_per_group
 from cascade_dask.planning.window import Window
 
 MAX_GROUPS = 10**7
 MAX_BLOCK_VOXELS = 2**31
-_GROUP_VOXELS = 2**24
-_GROUP_BLOCKS = 2**12
 _SIDE = {1: 4096, 2: 256, 3: 64}
 _LONGEST_SIDE = {1: 2**20, 2: 2048, 3: 256}
 
@@ -91,7 +90,7 @@ def lay_out(
                 # A gate looks wherever a detection could flag a block of the next stage's area.
                 area = map_box(area, level, bound.level).grow(bound.margin if plans else [0])
                 area = area.meet(Box.of(bound.level.shape))
-            tiling = Tiling(Grid(bound.level.shape, block), _per_group(bound, block, image))
+            tiling = Tiling(Grid(bound.level.shape, block), blocks_per_group(bound, block, image))
             follows = not (plans or by_chunk or bound.finds_boxes) and (bound.index > 0 or area is not None)
             watches = plans[0] if len(plans) == 1 and (cascade.audit_share or bound.accept is not None) else None
             plans.insert(0, StagePlan(bound, window, tiling, area, bool(plans), by_chunk, follows, watches))
@@ -150,20 +149,3 @@ def _checked(block: Shape, bound: Bound, window: Window) -> Shape:
                 "Use a smaller block or halo, or export it with larger or free sizes."
             )
     return block
-
-
-def _per_group(bound: Bound, block: Shape, image: Image) -> Shape:
-    """Near a cube, but first as long as a stored chunk, so that few groups decode each one."""
-    stored = image.levels[min(bound.level_index, len(image) - 1)]
-    budget = _GROUP_VOXELS * math.prod(stored.factors) / math.prod(bound.level.factors)
-    if bound.split:
-        budget /= 4  # Its foreground is merged voxel by voxel, which takes more memory than runs.
-    count, size = [1] * len(block), list(block)
-    while 2 * math.prod(size) <= budget and 2 * math.prod(count) <= _GROUP_BLOCKS:
-        short = [axis for axis, n in enumerate(size) if n < bound.level.shape[axis]]
-        if not short:
-            break
-        axis = min(short, key=lambda a: (size[a] >= bound.level.chunks[a], image.axes[a] == "t", size[a], -a))
-        count[axis] *= 2
-        size[axis] *= 2
-    return tuple(count)

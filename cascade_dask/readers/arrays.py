@@ -126,7 +126,7 @@ def in_memory(array: Any, location: str = IN_MEMORY) -> Layout:
     fields = shape, array.dtype, tuple(max(int(n), 1) for n in chunks), 0
     is_lazy = hasattr(array, "dask") and math.prod(chunks) * array.dtype.itemsize <= _KEPT_CHUNK_BYTES
     stored = Lazy(*fields, Location(location, {}), array) if is_lazy else Sliced(*fields, array)
-    return Layout(location, [StoredLevel(stored)], axes)
+    return Layout(location, [StoredLevel(stored)], axes, paths=())
 
 
 def open_npy(location: Location) -> Layout:

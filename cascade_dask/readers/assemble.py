@@ -71,7 +71,8 @@ def stack_levels(layouts: list[Layout]) -> Layout:
     # Only the first level's metadata counts: tools that shrink an image often leave its pixel size as it was.
     levels = [first.levels[0], *(StoredLevel(layout.levels[0].array) for layout in layouts[1:])]
     location = " + ".join(dict.fromkeys(layout.location for layout in layouts))
-    return dataclasses.replace(first, location=location, levels=levels)
+    paths = tuple(dict.fromkeys(path for layout in layouts for path in layout.all_paths))
+    return dataclasses.replace(first, location=location, levels=levels, paths=paths)
 
 
 def assemble(layout: Layout, axes: Any, channel: Any, time: int | None, voxel_size: Any) -> Image:
@@ -112,7 +113,7 @@ def assemble(layout: Layout, axes: Any, channel: Any, time: int | None, voxel_si
         sources.append(Arranged(stored.array, order, at, channel_axis, channels, stored.array.fill))
     dtype = base.array.dtype.newbyteorder("=")
     kept = tuple(known[c] for c in channels)
-    return Image(layout.location, names, dtype, kept, tuple(levels), tuple(sources), frame)
+    return Image(layout.location, names, dtype, kept, tuple(levels), tuple(sources), frame, paths=layout.all_paths)
 
 
 def _check_arrays(layout: Layout) -> None:

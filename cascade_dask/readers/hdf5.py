@@ -111,9 +111,10 @@ def _plain(location: Location, dataset: Any, path: str) -> Layout:
     sizes = dict(zip("xyz", np.ravel(dataset.attrs.get("element_size_um", [])).tolist()[::-1], strict=False))
     known = letters or "zyx"[-dataset.ndim :]
     if not sizes or min(sizes.values()) <= 0 or len(known) != dataset.ndim:
-        return Layout(f"{location}/{path}", [StoredLevel(array)], letters)
+        return Layout(f"{location}/{path}", [StoredLevel(array)], letters, paths=(str(location),))
     level = StoredLevel(array, tuple(sizes.get(name, 1.0) for name in known))
-    return Layout(f"{location}/{path}", [level], letters, tuple("um" if name in sizes else None for name in known))
+    units = tuple("um" if name in sizes else None for name in known)
+    return Layout(f"{location}/{path}", [level], letters, units, paths=(str(location),))
 
 
 def _text(item: Any, name: str) -> str:

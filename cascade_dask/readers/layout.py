@@ -34,13 +34,21 @@ class StoredLevel:
 
 @dataclass(frozen=True)
 class Layout:
-    """Levels from fine to coarse. `axes` has a letter of "tczyx" per stored axis, or is None if unknown."""
+    """Levels from fine to coarse. `axes` has a letter of "tczyx" per stored axis, or is None if unknown.
+
+    `paths` are the files, folders or URLs that the voxels are read from. None stands for `location` alone.
+    """
 
     location: str
     levels: list[StoredLevel]
     axes: str | None = None
     units: tuple[str | None, ...] | None = None
     channel_names: tuple[str, ...] = ()
+    paths: tuple[str, ...] | None = None
+
+    @property
+    def all_paths(self) -> tuple[str, ...]:
+        return (self.location,) if self.paths is None else self.paths
 
 
 def axis_letters(names: Iterable[Any] | None) -> str | None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cascade_dask.errors import InputError, blame
-from cascade_dask.geometry import Box
+from cascade_dask.geometry import Box, Level
 from cascade_dask.image import Array, Image, Source
 from cascade_dask.notebook import duration, html_table, recall_text
 from cascade_dask.readers import open_image
@@ -99,6 +99,11 @@ class Result:
         """The geometry of the run's image, which need not be at hand."""
         with blame(f"{self.folder}/{names.RUN} does not describe the run's image"):
             return Image.described(self._identity["image"])
+
+    def level(self, stage: int = -1) -> Level:
+        """The level that a stage ran at, which may have been computed between two of the image's."""
+        figures = self.summary["stages"][stage]
+        return self.layout.level(figures["level"], figures.get("step"))
 
     def open_image(self, source: Any = None, storage_options: Mapping[str, Any] | None = None) -> Image:
         """The run's image, from where it was or from `source`, with the options that the run opened it with."""

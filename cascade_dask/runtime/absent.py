@@ -1,101 +1,229 @@
-"""Tells a sparse pyramid from a half-built one: absent chunks read as background, and would hide objects."""
+"""Tells a sparse pyramid from an incomplete one: absent chunks read as background, and would hide objects.
+
+Every absent chunk that a stage reads is compared with the image's other stored levels.
+"""
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
+from cascade_dask.detectors.base import Scorer
 from cascade_dask.errors import RunError
-from cascade_dask.geometry import Box, Grid, Ints, map_bounds, map_box
+from cascade_dask.geometry import Box, Grid, Level, map_bounds, map_box, reduce_spans
 from cascade_dask.image import Array, reduce
 from cascade_dask.planning.layout import StagePlan
-from cascade_dask.runtime.reading import Reader, Slab
-from cascade_dask.runtime.session import Session
+from cascade_dask.runtime.reading import Slab
+from cascade_dask.runtime.session import Session, retried
 from cascade_dask.runtime.tilings import whole_scores
 
-_ABSENT_CHECKED = 32
-_FINER_ASKED = 64
-_FINER_READ = 2
-_READ_VOXELS = 2**24
+# A plane's or a strip's chunks can be single rows, which are too many to look at one by one.
 _LEAST_STRIDE = 8
+# All that lie under a chunk in a level that is twice as fine in three axes, or four times in two.
+_FINER_CHUNKS = 16
+# Levels further down matter only if the one between is incomplete too, which leaves many chunks to notice it by.
+_DISTANT_CHUNKS_READ = 2
+_READ_VOXELS = 2**24
+# How far, in coarse voxels, the widest filter that pyramids are made with spreads a voxel: Lanczos.
+_FILTER_REACH = 3
 
 
-def blank_chunks(reader: Reader, slab: Slab) -> Ints:
-    """The stored chunks in a slab whose first voxel has the fill value. No other chunk can be absent."""
-    image, bound = reader.image, reader.plan.bound
-    index = min(bound.level_index, len(image) - 1)
-    if index == 0 or not reader.reads_voxels:
-        return np.empty(0, np.int64)
-    strides = [n if n > 1 or axis < len(image.axes) - 2 else _LEAST_STRIDE for axis, n in enumerate(bound.level.chunks)]
-    cells = slab.box.cells(tuple(strides))
-    places = [np.maximum(np.arange(a, b) * n - lo, 0) for a, b, n, lo in zip(*cells, strides, slab.box.lo, strict=True)]
-    blank = np.nonzero(slab.voxels[0][np.ix_(*places)] == image.sources[index].fill)
-    points = np.stack([place[at] for place, at in zip(places, blank, strict=True)], axis=1) + slab.box.lo
-    stored = image.levels[index]
-    return Grid(stored.shape, stored.chunks).ids(
-        map_bounds(points, points + 1, bound.level, stored)[0] // stored.chunks
-    )
+class AbsentChunks:
+    """Checks the absent chunks of one stage, slab by slab. `index` is the stored level that the stage reads."""
 
+    def __init__(self, session: Session, plan: StagePlan, scorer: Scorer) -> None:
+        self.image = session.image
+        self.plan = plan
+        self.scorer = scorer
+        self.index = min(plan.bound.level_index, len(self.image) - 1)
+        self.level = self.image.levels[self.index]
+        self.source = self.image.sources[self.index]
+        self._is_needed = len(self.image) > 1 and session.cascade.stages[plan.bound.index].model.reads_voxels
+        self._passed: set[tuple[int, int]] = set()
 
-def check_absent(session: Session, plan: StagePlan, candidates: Ints) -> None:
-    """Fail if a finer level shows that one of these chunks, being absent, should have held something."""
-    image, channel = session.image, plan.bound.channels[0]
-    index = min(plan.bound.level_index, len(image) - 1)
-    level, source = image.levels[index], image.sources[index]
-    boxes = [Grid(level.shape, level.chunks).box(chunk) for chunk in candidates]
-    absent = [box for box, exists in zip(boxes, source.stored(boxes, channel), strict=True) if not exists]
-    random = np.random.default_rng(0)
-    for box in absent[:_ABSENT_CHECKED]:
-        for finer in reversed(range(index)):
-            if _shows_something(session, plan, index, finer, box, random):
-                raise RunError(
-                    f"the pyramid is half-built: the chunk {box.describe(image.axes)} of level {index} is absent, "
-                    f"but level {finer} has data there, so objects would be missed. Rebuild level {index}, or open "
-                    "the finest array alone so that coarser levels are computed from it."
+    def check(self, slab: Slab) -> None:
+        """Raise RunError if another level shows that an absent chunk of `slab` should have held something."""
+        if not self._is_needed:
+            return
+        for channel, voxels in zip(self.plan.bound.channels, slab.voxels, strict=True):
+            if blank := self._blank_chunks(slab.box, voxels):
+                where = f"stage {self.plan.bound.index}, {slab.box.describe(self.image.axes)}"
+                retried(
+                    functools.partial(self._check_blank, slab.box, blank, channel),
+                    lambda: f"{where}: reading failed, in the levels that absent chunks are compared with",  # noqa: B023
                 )
 
+    def _blank_chunks(self, box: Box, voxels: Array) -> list[int]:
+        """The stored chunks whose middle voxel within `box` has the fill value. No other chunk can be absent."""
+        level = self.plan.bound.level
+        strides = [n if n > 1 or axis < len(box.lo) - 2 else _LEAST_STRIDE for axis, n in enumerate(level.chunks)]
+        places = []
+        for lo, hi, stride in zip(*box, strides, strict=True):
+            edges = np.clip(np.arange(lo // stride, -(-hi // stride) + 1) * stride, lo, hi)
+            places.append((edges[:-1] + edges[1:]) // 2 - lo)
+        blank = np.nonzero(_is_fill(voxels[np.ix_(*places)], self.source.fill))
+        if not len(blank[0]):
+            return []
+        points = np.stack([place[at] for place, at in zip(places, blank, strict=True)], axis=1) + box.lo
+        corners = map_bounds(points, points + 1, level, self.level)[0]
+        return list(np.unique(self._chunks.ids(corners // self.level.chunks)).tolist())
 
-def _shows_something(
-    session: Session, plan: StagePlan, index: int, finer: int, box: Box, random: np.random.Generator
-) -> bool:
-    image, channels = session.image, plan.bound.channels
-    coarse, fine, source = image.levels[index], image.levels[finer], image.sources[finer]
-    ratio = np.divide(coarse.factors, fine.factors)
-    step = tuple(np.ceil(ratio).astype(int).tolist())
-    if (ratio != step).any() or coarse.offset != fine.offset:
-        # Voxels on the chunk's border may have gone into its neighbours.
-        box = box.grow([-(n > 2) for n in box.shape])
-    under = map_box(box, coarse, fine).cells(step).scale(step).meet(Box.of(fine.shape))
-    under = under.meet(Box.of(coarse.shape).scale(step))
-    cells = under.cells(fine.chunks)
-    picks = random.choice(cells.size, min(cells.size, _FINER_ASKED), replace=False)
-    corners = np.stack(np.unravel_index(picks, cells.shape), axis=1) + cells.lo
-    chunks = [Box.between(corner, corner + 1).scale(fine.chunks).meet(under) for corner in corners]
-    present = [chunk for chunk, exists in zip(chunks, source.stored(chunks, channels[0]), strict=True) if exists]
-    fill = image.sources[index].fill
-    for chunk in present[:_FINER_READ]:
-        part = chunk.cells(step).scale(step).meet(under)
-        if part.size > _READ_VOXELS:
-            continue
-        voxels = source.read(part, channels)
-        if (voxels[0] == fill).all():
-            continue
+    @property
+    def _chunks(self) -> Grid:
+        return Grid(self.level.shape, self.level.chunks)
+
+    def _check_blank(self, box: Box, blank: list[int], channel: int) -> None:
+        area = map_box(box, self.plan.bound.level, self.level)
+        for coarser in range(self.index + 1, len(self.image)):
+            self._check_coarser(area, blank, channel, coarser)
+        fresh = [chunk for chunk in blank if (chunk, channel) not in self._passed]
+        if not fresh or not self.index:
+            return
+        # Where nothing is stored at all, as in most of a sparse image, one question a level settles it.
+        whole = area.cells(self.level.chunks).scale(self.level.chunks).meet(Box.of(self.level.shape))
+        finer_levels = [
+            finer
+            for finer in reversed(range(self.index))
+            if self.image.sources[finer].stored([map_box(whole, self.level, self.image.levels[finer])], channel)[0]
+        ]
+        boxes = [self._chunks.box(chunk) for chunk in fresh] if finer_levels else []
+        absent = [box for box, exists in zip(boxes, self.source.stored(boxes, channel), strict=True) if not exists]
+        for finer in finer_levels if absent else ():
+            self._check_finer(absent, channel, finer)
+        self._passed.update((chunk, channel) for chunk in fresh)
+
+    def _check_coarser(self, area: Box, blank: list[int], channel: int, coarser: int) -> None:
+        level, source = self.image.levels[coarser], self.image.sources[coarser]
+        window = map_box(area, self.level, level)
+        over_blank = self._over_blank(window, level, area, blank)
+        if not over_blank.any():
+            return
+        wide = window.grow([_FILTER_REACH] * len(window.lo)).meet(Box.of(level.shape))
+        voxels = source.read(wide, [channel])[0]
+        is_data = ~_is_fill(voxels, source.fill) & ~_is_fill(voxels, self.source.fill)
+        if not (is_data[window.within(wide)] & over_blank).any():
+            return
+        # A blank voxel in the middle of a chunk only suggests that it is absent.
+        stored = self.source.stored([self._chunks.box(chunk) for chunk in blank], channel)
+        absent = [chunk for chunk, exists in zip(blank, stored, strict=True) if not exists]
+        over_absent = np.zeros(wide.shape, bool)
+        over_absent[window.within(wide)] = self._over_blank(window, level, area, absent)
+        if not (is_data & over_absent).any():
+            return
+        from scipy.ndimage import maximum_filter
+
+        # What a smoothing filter has spread from the stored chunks nearby is faint beside its origin.
+        contrast = np.where(is_data, np.abs(np.nan_to_num(voxels) - np.nan_to_num(np.float64(source.fill))), 0)
+        nearby = maximum_filter(np.where(over_absent, 0, contrast), 2 * _FILTER_REACH + 1)
+        points = np.argwhere(over_absent & (contrast > nearby / 2)) + wide.lo
+        # Chunks beyond the slab have not been asked about.
+        points = points[:: max(len(points) // _FINER_CHUNKS, 1)]
+        margin = self._margin(level)
+        under = [map_box(Box.between(point, point + 1).grow(margin), level, self.level) for point in points]
+        for box, exists in zip(under, self.source.stored(under, channel), strict=True):
+            if not exists:
+                middle = np.add(box.lo, box.hi)[None] // 2
+                raise self._incomplete(self._chunks.box(self._chunks.ids(middle // self.level.chunks)[0]), coarser)
+
+    def _margin(self, coarse: Level) -> list[int]:
+        """A coarse voxel on a chunk's border may have been made from its neighbour, so one more must lie inside."""
+        sizes = zip(coarse.factors, self.level.factors, strict=True)
+        return [int(coarse_factor != factor) for coarse_factor, factor in sizes]
+
+    def _over_blank(self, window: Box, coarse: Level, area: Box, blank: Sequence[int]) -> Array:
+        """Which voxels in `window` of a coarser level have under them, within `area`, only the chunks `blank`."""
+        cells = area.cells(self.level.chunks)
+        flags = np.zeros(cells.shape, bool)
+        flags[*(self._chunks.indices(np.array(blank, np.int64)) - cells.lo).T] = True
+        places = np.minimum(np.arange(max(window.shape))[:, None], np.subtract(window.shape, 1)) + window.lo
+        margin = self._margin(coarse)
+        lo, hi = map_bounds(places - margin, places + 1 + margin, coarse, self.level)
+        first = np.clip(lo // self.level.chunks - cells.lo, 0, np.subtract(cells.shape, 1))
+        stop = np.clip((hi - 1) // self.level.chunks + 1 - cells.lo, first + 1, cells.shape)
+        for axis, length in enumerate(window.shape):
+            flags = reduce_spans(flags, first[:length, axis], stop[:length, axis], axis, np.minimum)
+        return flags
+
+    def _check_finer(self, absent: list[Box], channel: int, finer: int) -> None:
+        fine, source = self.image.levels[finer], self.image.sources[finer]
+        ratio = np.divide(self.level.factors, fine.factors)
+        step = tuple(np.ceil(ratio).astype(int).tolist())
+        is_aligned = (ratio == step).all() and self.level.offset == fine.offset
+        areas = []
+        for box in absent:
+            # Unless the levels are aligned, voxels on the chunk's border may have gone into its neighbours.
+            inner = box if is_aligned else box.grow([-1 if n > 2 else 0 for n in box.shape])
+            under = map_box(inner, self.level, fine).cells(step).scale(step).meet(Box.of(fine.shape))
+            areas.append(under.meet(Box.of(self.level.shape).scale(step)))
+        most_read = _FINER_CHUNKS if finer == self.index - 1 else _DISTANT_CHUNKS_READ
+        for box, under, exists in zip(absent, areas, source.stored(areas, channel), strict=True):
+            for chunk in self._stored_within(under, finer, channel)[:most_read] if exists else ():
+                for part in _readable(chunk.cells(step).scale(step).meet(under), step):
+                    if self._shows_data(part, finer, channel, step):
+                        raise self._incomplete(box, finer)
+
+    def _stored_within(self, under: Box, finer: int, channel: int) -> list[Box]:
+        """The stored chunks of a finer level in `under`; of many, those among a seeded sample."""
+        fine = self.image.levels[finer]
+        cells = under.cells(fine.chunks)
+        random = np.random.default_rng(under.lo)
+        picks = random.choice(cells.size, min(cells.size, _FINER_CHUNKS), replace=False)
+        corners = np.stack(np.unravel_index(picks, cells.shape), axis=1) + cells.lo
+        chunks = [Box.between(corner, corner + 1).scale(fine.chunks).meet(under) for corner in corners]
+        stored = self.image.sources[finer].stored(chunks, channel)
+        return [chunk for chunk, exists in zip(chunks, stored, strict=True) if exists]
+
+    def _shows_data(self, part: Box, finer: int, channel: int, step: tuple[int, ...]) -> bool:
+        source, fill = self.image.sources[finer], self.source.fill
+        voxels = source.read(part, [channel])[0]
+        if _is_fill(voxels, fill).all() or _is_fill(voxels, source.fill).all():
+            return False
         # However a coarse voxel is made, it is not the fill value if all those under it lie to one side.
-        if (reduce(voxels[0], step, "min") > fill).any() or (reduce(voxels[0], step, "max") < fill).any():
+        if (reduce(voxels, step, "min") > fill).any() or (reduce(voxels, step, "max") < fill).any():
             return True
-        if index == plan.bound.level_index and _would_pass(session, plan, reduce(voxels, (1, *step), "mean"), fill):
-            return True
-    return False
+        if self.level != self.plan.bound.level:
+            return False
+        return self._would_pass(reduce(source.read(part, self.plan.bound.channels), (1, *step), "mean"))
 
-
-def _would_pass(session: Session, plan: StagePlan, rebuilt: Array, fill: float) -> bool:
-    """Whether the stage finds foreground in the rebuilt voxels that it does not find in an absent chunk."""
-    if any(plan.window.tile) or np.abs(rebuilt - np.float64(fill)).max() <= (rebuilt.dtype.kind != "f"):
-        return False
-    planes = rebuilt.reshape(len(rebuilt), -1, *rebuilt.shape[-plan.window.ndim :]).swapaxes(0, 1)
-    with session.scorer(plan.bound) as scorer:
+    def _would_pass(self, rebuilt: Array) -> bool:
+        """Whether the stage finds foreground in the rebuilt voxels that it does not find in an absent chunk."""
+        window, fill = self.plan.window, self.source.fill
+        rounding = 0 if rebuilt.dtype.kind == "f" else 1
+        if any(window.tile) or np.abs(rebuilt - np.float64(fill)).max() <= rounding:
+            return False
+        planes = rebuilt.reshape(len(rebuilt), -1, *rebuilt.shape[-window.ndim :]).swapaxes(0, 1)
 
         def found(plane: Array) -> Array:
-            return whole_scores(scorer, plane, plan.window.align[-plan.window.ndim :]) > plan.bound.threshold
+            return whole_scores(self.scorer, plane, window.align[-window.ndim :]) > self.plan.bound.threshold
 
         blank = found(np.full_like(planes[0], fill))
         return any((found(plane) & ~blank).any() for plane in planes)
+
+    def _incomplete(self, chunk: Box, other: int) -> RunError:
+        remedy = f"Copy or write level {self.index} again."
+        if self.index:
+            remedy = (
+                f"Rebuild level {self.index}, or open the finest array alone so that coarser levels are computed "
+                "from it."
+            )
+        return RunError(
+            f"the pyramid is incomplete: the chunk {chunk.describe(self.image.axes)} of level {self.index} is absent, "
+            f"but level {other} has data there, so objects would be missed. {remedy}"
+        )
+
+
+def _is_fill(voxels: Array, fill: float) -> Array:
+    return np.asarray(np.isnan(voxels) if math.isnan(fill) else voxels == fill)
+
+
+def _readable(box: Box, step: tuple[int, ...]) -> Iterator[Box]:
+    """`box` in parts that fit in memory, each of whole steps."""
+    cell = list(box.cells(step).shape)
+    while math.prod(cell) * math.prod(step) > _READ_VOXELS and max(cell) > 1:
+        longest = cell.index(max(cell))
+        cell[longest] = -(-cell[longest] // 2)
+    if math.prod(step) <= _READ_VOXELS:
+        yield from (part.scale(step).meet(box) for part in box.cells(step).tiles(tuple(cell)))

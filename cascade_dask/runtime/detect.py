@@ -19,7 +19,7 @@ from cascade_dask.planning.hints import Hints
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.planning.window import checked
 from cascade_dask.results.journal import Witness
-from cascade_dask.runtime.absent import blank_chunks
+from cascade_dask.runtime.absent import AbsentChunks
 from cascade_dask.runtime.reading import Cut, Reader
 from cascade_dask.runtime.session import Session, retried
 
@@ -53,6 +53,7 @@ class Detection:
     ) -> None:
         self.plan, self.scorer, self.bad_output = plan, scorer, bad_output
         self.reader = Reader(session, plan)
+        self.absent_chunks = AbsentChunks(session, plan, scorer)
         self.channels = tuple(range(session.image.channels))
         self.columns = score_columns(plan, len(self.channels))
         self.witness: Witness | None = None
@@ -104,31 +105,39 @@ class Detection:
 
     def _cuts(self, groups: Iterable[Ints]) -> Iterator[Cut]:
         for slab in self.reader.slabs(groups):
-            if len(blank := blank_chunks(self.reader, slab)):
-                self.hints.append(Hints(blank))
+            self.absent_chunks.check(slab)
             yield from self.reader.cuts(slab)
 
     def _scored(self, cuts: Iterator[Cut]) -> Iterator[tuple[Cut, Array | None]]:
         """Each cut's scores, or None where all are background."""
         waiting: deque[Cut] = deque()
+        read_errors: list[Exception] = []
 
         def feed() -> Iterator[Patch]:
-            for cut in cuts:
-                waiting.append(cut)
-                yield cut.patch
+            # A reader's error must not pass through the scorer, where it would be taken for the detector's.
+            try:
+                for cut in cuts:
+                    waiting.append(cut)
+                    yield cut.patch
+            except Exception as error:
+                read_errors.append(error)
 
         while True:
             try:
                 for scores in self._detect(feed()):
                     kept = self._kept(waiting[0], scores)
                     yield waiting.popleft(), kept
-                return
+                break
             except (Exception, SystemExit) as error:
                 if isinstance(error, RunError) or not waiting:
                     raise
             # Any block of the batch may be to blame, so each is tried alone.
             while waiting:
                 yield waiting[0], self._alone(waiting.popleft())
+        if read_errors:
+            raise read_errors[0]
+        if unscored := waiting[0] if waiting else next(cuts, None):
+            raise RunError(f"{self.reader.where(unscored.block)}: the detector gave no scores")
 
     def _detect(self, patches: Iterable[Patch]) -> Iterator[Array | None]:
         return self.scorer.scores(patches, self._floor)

@@ -143,7 +143,7 @@ class BoxDetection(Detection):
         held = wanted.meet(Box.of(extent))
         slab = Slab(np.array([block]), held, self.reader.read(held, self.plan.bound.channels, block))
         voxels = padded(slab.voxels, held, wanted).reshape(-1, *wanted.shape[-window.ndim :])
-        return Cut(block, core, Patch(voxels, wanted), (), slab)
+        return Cut(block, core, Patch(voxels, wanted, extent), (), slab)
 
     def _intensities(self, cut: Cut, rows: Array) -> Array:
         ndim, held = self.plan.window.ndim, cut.patch.box.meet(cut.slab.box)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
 from cascade_dask.planning.blocks import BlockSet
 from cascade_dask.planning.hints import shuffled
@@ -18,19 +17,17 @@ from cascade_dask.results.claim import Claim
 from cascade_dask.results.coverage import Coverage
 from cascade_dask.results.journal import Handover, Journal, Witness
 from cascade_dask.results.masks import Reason, write_mask
-from cascade_dask.runtime.absent import check_absent
 from cascade_dask.runtime.audit import Audit, would_grow
-from cascade_dask.runtime.doubts import doubt
 from cascade_dask.runtime.merge import Tree
 from cascade_dask.runtime.preflight import Preflight
-from cascade_dask.runtime.probe import Finding, probe_again
+from cascade_dask.runtime.probe import Finding
 from cascade_dask.runtime.progress import Progress
+from cascade_dask.runtime.settle import scan_until_settled
 from cascade_dask.runtime.stage import Scanned, verify
 
 if TYPE_CHECKING:
     from cascade_dask.runtime.pool import Pool
 
-_HALO_ROUNDS = 5
 _DROPPED_GROUPS = 512
 
 
@@ -181,10 +178,6 @@ class Run:
         index, journal = len(self._ends), last_journal(self.claim)
         self.progress.start(f"stage {index} (level {self.preflight.stages[index].level_index})")
         scanned, tree = self._objects(index, journal, given)
-        if text := doubt(self.pool.session.cascade.stages[index], scanned.plan, scanned.fullest):
-            self.preflight.tell(text)
-        if tree.unsplit:
-            self.preflight.tell(f"{tree.unsplit:,} component(s) are too large to split, and count as one object each.")
         tree.write()
         filled, beyond = scanned.filled, scanned.examined - given.flagged
         blocks = {
@@ -208,16 +201,11 @@ class Run:
     def _objects(self, index: int, journal: Journal, given: Handover) -> tuple[Scanned, Tree]:
         scanned = self._scan(index, journal, given)
         self._earlier_seconds += scanned.earlier_seconds
-        if len(scanned.hints.blank):
-            self.pool.call(check_absent, scanned.plan, scanned.hints.blank, gpu=scanned.gpu)
         self.claim.confirm()
         return scanned, Tree(self.pool, scanned, self.claim)
 
     def _scan(self, index: int, journal: Journal, given: Handover) -> Scanned:
-        """Run a stage's blocks, and again if real objects show that its measured halo was too small."""
-        preflight = self.preflight
-        for _ in range(_HALO_ROUNDS):
-            plan = preflight.plans[index]
+        def scan(plan: StagePlan) -> Scanned:
             plan = plan if plan.is_gate else plan.around(given.within)
             limit = None if plan.is_gate and index == 0 else self.max_blocks
             scanned = Scanned(self.pool, plan, journal, given.flagged, filled=given.filled, max_blocks=limit)
@@ -225,21 +213,9 @@ class Run:
                 verify(self.pool, plan, scanned.witnesses, str(self.claim.folder))
             scanned.filled -= scanned.sampled
             scanned.run(self.progress)
-            finding, fullest = preflight.findings[index], scanned.fullest
-            if not (finding.doubtful and fullest and fullest.voxels):
-                return scanned
-            preflight.findings[index] = self.pool.call(
-                probe_again, plan, finding, fullest, scanned.beside(fullest.block), gpu=scanned.gpu
-            )
-            preflight.warn()
-            if preflight.findings[index].context == finding.context:
-                return scanned
-            self.claim.folder.remove(journal.name)
-            self._save_findings()
-        raise InputError(
-            f"stage {index}: the detector reaches further each time it is measured, as filling holes or "
-            "removing small objects can. Give a halo as large as the largest object."
-        )
+            return scanned
+
+        return scan_until_settled(self.preflight, index, scan, self._save_findings)
 
     def _end(self, scanned: Scanned, tree: Tree, blocks: dict[Reason, BlockSet]) -> dict[str, Any]:
         """Note a finished stage's figures."""

@@ -12,6 +12,7 @@ import numpy as np
 from cascade_dask.detectors.base import Patch
 from cascade_dask.geometry import Box, Ints
 from cascade_dask.image import Array
+from cascade_dask.image.checksums import LoggedSource
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.planning.window import padded
 from cascade_dask.runtime.session import Session, retried
@@ -39,7 +40,8 @@ class Cut(NamedTuple):
 
 class Reader:
     def __init__(self, session: Session, plan: StagePlan) -> None:
-        self.plan, self.image, self.source = plan, session.image, session.source(plan.bound)
+        self.plan, self.image = plan, session.image
+        self.source = LoggedSource(session.source(plan.bound))
         self.reads_voxels = session.cascade.stages[plan.bound.index].model.reads_voxels
         self.grid = plan.tiling.blocks
 
@@ -84,13 +86,13 @@ class Reader:
             voxels = slab.voxels[:, *map(slice, row[4], row[5])] if is_inside else padded(slab.voxels, slab.box, wanted)
             keep = tuple(map(slice, row[6], row[7]))
             if not lead:
-                yield Cut(block, core, Patch(voxels, wanted), keep, slab)
+                yield Cut(block, core, Patch(voxels, wanted, self.grid.extent), keep, slab)
                 continue
             for plane in np.ndindex(*core.shape[:lead]):
                 at = tuple(a + b for a, b in zip(core.lo, plane, strict=False))
                 after = tuple(a + 1 for a in at)
                 thin_core, thin = (Box(at + box.lo[lead:], after + box.hi[lead:]) for box in (core, wanted))
-                yield Cut(block, thin_core, Patch(voxels[:, *plane], thin), keep, slab)
+                yield Cut(block, thin_core, Patch(voxels[:, *plane], thin, self.grid.extent), keep, slab)
 
     def _box(self, ids: Ints) -> Box:
         first, stop = self.plan.window.scored(*self.grid.bounds(ids), self.grid.extent)

@@ -44,7 +44,7 @@ def _at(session: Session, index: int, level: Level) -> Bound:
 
 def _masked(session: Session, mask: Bound, box: Box) -> Array:
     wide = box.grow(mask.margin).meet(Box.of(mask.level.shape))
-    patch = Patch(np.broadcast_to(0, (1, *wide.shape)), wide)
+    patch = Patch(np.broadcast_to(0, (1, *wide.shape)), wide, mask.level.shape)
     with session.scorer(mask) as scorer:
         inside = retried(lambda: next(scorer.scores([patch], None)), lambda: f"stage {mask.index}: reading failed")
     assert inside is not None

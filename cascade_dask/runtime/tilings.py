@@ -48,7 +48,7 @@ def whole_scores(scorer: Scorer, voxels: Array, align: Shape, threshold: float |
     window = Window.of(dataclasses.replace(scorer.context, halo=None, align=align), len(align))
     scored = Box.between(*window.scored(np.array(box.lo), np.array(box.hi), box.hi))
     wanted = scored.grow(window.trim)
-    patch = Patch(padded(voxels, box, wanted), wanted)
+    patch = Patch(padded(voxels, box, wanted), wanted, box.shape)
     scores = next(scorer.scores([patch], threshold))
     if scores is None:
         return np.full(box.shape, -np.inf)

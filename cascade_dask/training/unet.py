@@ -79,7 +79,7 @@ class UNetTrainer:
         core = keep.cells(stride).scale(stride)
         read = core.grow(self.halo).meet(held.cells(stride).scale(stride))
         network = self.scorer.within(relative(core, read))
-        scores = next(network.scores([Patch(padded(voxels, held, read), read)], None))
+        scores = next(network.scores([Patch(padded(voxels, held, read), read, held.hi)], None))
         assert scores is not None
         return scores[keep.within(core)]
 

@@ -28,7 +28,7 @@ def validate(model: Path, frames: list[Frame], view: View, device: str) -> dict[
     for frame in frames:
         held, stride = Box.of(frame.pixels.shape[1:]), scorer.context.align or ()
         wanted = held.cells(stride).scale(stride)
-        candidates += scorer.boxes([Patch(padded(frame.pixels, held, wanted), wanted)], 0)
+        candidates += scorer.boxes([Patch(padded(frame.pixels, held, wanted), wanted, held.hi)], 0)
     rankings = {suppress: _ranking(candidates, frames, suppress) for suppress in _SUPPRESSIONS}
     f1 = {(s, t): ranking.score(t).f1 or 0 for s, ranking in rankings.items() for t in _THRESHOLDS}
     suppress, threshold = max(f1, key=f1.__getitem__)
