@@ -8,12 +8,18 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
+from cascade_dask import checks
 from cascade_dask.errors import InputError
 
 _SEPARATORS = ",;\t| "
 _HEADER_WITHIN_LINES = 100
 _SUMMARIES = {"total", "totals", "sum", "mean", "average", "median", "sd", "min", "max", "count"}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+
+
+def heading_words(heading: str) -> list[str]:
+    """The words of a column's heading in lower case, however they are joined: "voxel_size (µm)", "PhysicalSizeX"."""
+    return re.findall(r"[^\W_]+", checks.folded(re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", heading)))
 
 
 def text_cells(
@@ -39,7 +45,9 @@ def text_cells(
     kept = []
     for number, row in _rows(lines[start:], separator):
         cells, where = [row[p] if p < len(row) else "" for p in places.values()], f"{name}, line {start + number}"
-        is_remark = any(row) and row[0].startswith("#")
+        # In a column that is not read, "#1" numbers its row.
+        is_numbered = any(row) and re.fullmatch(r"#\s?\d+", row[0]) and 0 not in places.values() and any(cells)
+        is_remark = any(row) and row[0].startswith("#") and not is_numbered
         if not any(row) or row == header or (is_remark and not any(cell[:1].isdigit() for cell in cells)):
             continue
         if is_remark or _SUMMARIES.intersection(cell.lower().rstrip(":") for cell in row[:2]):

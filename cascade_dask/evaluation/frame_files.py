@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from cascade_dask import patterns
 from cascade_dask.errors import InputError
 from cascade_dask.readers.planes import PICTURES, TIFFS
 
@@ -26,7 +27,7 @@ def frame_files(source: Any, suffixes: Sequence[str] = SUFFIXES) -> list[Path] |
     if path.is_dir() and not any((path / name).exists() for name in _ONE_IMAGE):
         found = glob.glob(f"{glob.escape(str(path))}/**", recursive=True)
     elif not path.exists() and glob.has_magic(str(source)):
-        if not (found := glob.glob(str(path), recursive=True)):
+        if not (found := patterns.matches(path)):
             raise InputError(f"no file matches {source}")
     else:
         return None

@@ -1,29 +1,27 @@
 """The images of a cohort, and the name of each."""
 
-import glob
 import hashlib
 import os
+import posixpath
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from urllib.parse import unquote
 
-from cascade_dask.delimited import cell_numbers, text_cells
+from cascade_dask import patterns
 from cascade_dask.errors import InputError, blame, redact
 from cascade_dask.image import Image
+from cascade_dask.jobs.list_table import Entry, read_list
+from cascade_dask.readers import LEVEL_SEPARATOR
+from cascade_dask.readers.storage import Location
+
+__all__ = ["Entry", "is_listing", "named_images"]
 
 MAX_IMAGES = 100_000
-_IMAGE_COLUMNS = ("image", "path", "url", "file", "filename", "filepath", "imagepath", "slide")
 _SUFFIXES = re.compile(r"(\.ome)?\.[a-z][a-z0-9]{1,5}$", re.IGNORECASE)
-
-
-class Entry(NamedTuple):
-    """An image, and the options of `open_image` that its row of a table gives."""
-
-    source: Any
-    options: dict[str, Any]
 
 
 def is_listing(source: Any) -> bool:
@@ -41,38 +39,47 @@ def _is_pattern(source: str | os.PathLike[str]) -> bool:
 
 def named_images(images: Any) -> dict[str, Entry]:
     """From a table, a pattern, a mapping from names, or a list. Names are safe as folders on any system."""
-    if is_listing(images) and _is_pattern(pattern := images):
-        images = sorted(glob.glob(os.path.expanduser(pattern), recursive=True))
-        if not images:
-            raise InputError(f"no image matches {pattern}")
-    if is_listing(images):
-        file = Path(images).expanduser()
-        with blame(f'the list of images {file} cannot be read as UTF-8 text (in Excel, save it as "CSV UTF-8")'):
-            pairs = _read(file.read_text("utf-8-sig"), str(file), file.parent)
-    elif hasattr(images, "columns"):
-        pairs = _read(images.to_csv(index=False), "the table of images", Path())
-    elif isinstance(images, Mapping):
-        pairs = [(str(name), Entry(image, {})) for name, image in images.items()]
-    elif isinstance(images, Iterable) and not isinstance(images, str | Image):
-        pairs = [("", Entry(image, {})) for image in images]
-    else:
-        raise InputError(f"images is {images!r}, but must be a list, a pattern, a mapping from names, or a table")
+    pairs = _listed(images)
     if not 0 < len(pairs) <= MAX_IMAGES:
         raise InputError(f"the cohort has {len(pairs):,} images, but must have from 1 to {MAX_IMAGES:,}")
-    places = [_place(image.source, index) for index, (_, image) in enumerate(pairs)]
+    entries = [entry for _, entry in pairs]
+    places = [_place(entry.source, index) for index, entry in enumerate(entries)]
+    _refuse_repeats(entries, places)
     stems = [
         _safe(name or _SUFFIXES.sub("", re.split(r"[/\\]", place)[-1]))
         for (name, _), place in zip(pairs, places, strict=True)
     ]
-    uses, named = Counter(stem.casefold() for stem in stems), {}
-    if repeated := [place for place, count in Counter(places).items() if count > 1]:
-        raise InputError(f"the cohort lists {repeated[0]} twice, so its objects would be counted twice")
-    for stem, place, (given, image) in zip(stems, places, pairs, strict=True):
-        if uses[stem.casefold()] > 1 and given:
+    stem_uses = Counter(stem.casefold() for stem in stems)
+    place_uses = Counter(places)
+    named = {}
+    for stem, place, (given, entry) in zip(stems, places, pairs, strict=True):
+        if stem_uses[stem.casefold()] == 1:
+            named[stem] = entry
+        elif given:
             raise InputError(f"several images are named {given!r}; each needs its own name")
-        is_shared = uses[stem.casefold()] > 1
-        named[f"{stem}-{hashlib.sha256(place.encode()).hexdigest()[:6]}" if is_shared else stem] = image
+        else:
+            apart = place if place_uses[place] == 1 else f"{place} {_part(entry)}"
+            named[f"{stem}-{hashlib.sha256(apart.encode()).hexdigest()[:6]}"] = entry
     return named
+
+
+def _listed(images: Any) -> list[tuple[str, Entry]]:
+    """Each image's given name, which may be empty, and its entry."""
+    if is_listing(images) and _is_pattern(images):
+        if not (paths := patterns.matches(images)):
+            raise InputError(f"no image matches {images}")
+        return [("", Entry(path, {})) for path in paths]
+    if is_listing(images):
+        file = Path(os.path.expanduser(images))
+        with blame(f'the list of images {file} cannot be read as UTF-8 text (in Excel, save it as "CSV UTF-8")'):
+            return read_list(file.read_text("utf-8-sig"), str(file), file.parent)
+    if hasattr(images, "columns"):
+        return read_list(images.to_csv(index=False), "the table of images", Path())
+    if isinstance(images, Mapping):
+        return [(str(name), Entry(image, {})) for name, image in images.items()]
+    if isinstance(images, Iterable) and not isinstance(images, str | Image):
+        return [("", Entry(image, {})) for image in images]
+    raise InputError(f"images is {images!r}, but must be a list, a pattern, a mapping from names, or a table")
 
 
 def _place(image: Any, index: int) -> str:
@@ -83,34 +90,73 @@ def _place(image: Any, index: int) -> str:
     return redact(text) if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
+def _part(entry: Entry) -> dict[str, str]:
+    """The settings that pick a part of a file, by which several rows may share one."""
+    options = entry.source.options if isinstance(entry.source, Image) else entry.options
+    part = {key: str(options[key]) for key in ("series", "time", "channel") if key in options}
+    if entry.mask is not None:
+        part["mask"] = entry.mask if "://" in entry.mask else os.path.realpath(entry.mask)
+    return part
+
+
+def _refuse_repeats(entries: Sequence[Entry], places: Sequence[str]) -> None:
+    """One image may come under several paths: a link, another spelling, or a level of it."""
+    files = [_canonical(entry.source, place) for entry, place in zip(entries, places, strict=True)]
+    rows_of: dict[Hashable, list[int]] = defaultdict(list)
+    for row, file in enumerate(files):
+        rows_of[_identity(file)].append(row)
+    for rows in rows_of.values():
+        parts = [_part(entries[row]) for row in rows]
+        # A row that leaves a setting out covers what another picks with it.
+        keys = [key for key in parts[0] if all(key in part for part in parts)]
+        seen: dict[tuple[str, ...], int] = {}
+        for row, part in zip(rows, parts, strict=True):
+            if (first := seen.setdefault(tuple(part[key] for key in keys), row)) != row:
+                again = "" if places[first] == places[row] else f", also as {places[row]}"
+                raise InputError(
+                    f"the cohort lists {places[first]} twice{again}, so its objects would be counted twice. "
+                    "Leave one out."
+                )
+    row_of = {file: row for row, file in enumerate(files)}
+    for file, place in zip(files, places, strict=True):
+        if (outer := row_of.get(os.path.dirname(file))) is not None and files[outer] != file:
+            raise InputError(
+                f"the cohort lists {places[outer]} and {place}, which is a part of it, so its objects would be "
+                "counted twice. Leave one out."
+            )
+
+
+def _canonical(source: Any, place: str) -> str:
+    """One spelling for the path or URL of an image's finest level."""
+    if isinstance(source, Image) and "<" not in source.location:
+        source = source.location
+    if isinstance(source, list | tuple) and source:
+        source = source[0]
+    if not isinstance(source, str | os.PathLike):
+        return place
+    text = os.fspath(source)
+    if not os.path.exists(text):
+        text = text.split(LEVEL_SEPARATOR)[0]
+    try:
+        text = str(Location.of(text, {}))
+    except InputError:  # A missing image fails alone, when its turn comes.
+        text = redact(text)
+    scheme, separator, rest = text.partition("://")
+    if not separator:
+        return os.path.realpath(text)
+    host, _, path = rest.partition("/")
+    scheme = {"https": "http", "gcs": "gs"}.get(scheme.lower(), scheme.lower())
+    return f"{scheme}://{host.lower()}{posixpath.normpath('/' + unquote(path).lstrip('/'))}"
+
+
+def _identity(file: str) -> Hashable:
+    """The inode, which hard links share, as do spellings that differ in case where a disk ignores that."""
+    if not os.path.isabs(file) or not os.path.exists(file):
+        return file
+    status = os.stat(file)
+    return (status.st_dev, status.st_ino) if status.st_ino else file  # Some network drives give 0 for all.
+
+
 def _safe(name: str) -> str:
     """Also no formula in a spreadsheet, since it cannot begin with =, +, - or @."""
     return re.sub(r"[^\w .,()+-]", "_", unicodedata.normalize("NFKC", name)).strip(" .+-")[:100] or "image"
-
-
-def _columns(cells: list[str]) -> dict[str, int] | None:
-    words = [re.sub(r"[ _-]", "", cell.lower()) for cell in cells]
-    image = next((words.index(word) for word in _IMAGE_COLUMNS if word in words), None)
-    others: dict[str, int] = {key: words.index(key) for key in ("name", "voxelsize") if key in words}
-    return None if image is None else {"image": image, **others}
-
-
-def _read(text: str, name: str, folder: Path) -> list[tuple[str, Entry]]:
-    """Paths are relative to `folder`."""
-    if table := text_cells(text, name, _columns):
-        rows = [(number, dict(zip(table[0], cells, strict=True))) for number, cells in table[1]]
-    else:
-        rows = [(n, {"image": line.strip().strip('"')}) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-        if not any("://" in row["image"] or (folder / row["image"]).exists() for _, row in rows):
-            raise InputError(f'{name} needs a column headed "image", or else one path on each line')
-    pairs = []
-    for number, row in rows:
-        if not (image := row["image"]):
-            raise InputError(f"{name}, line {number}, names no image")
-        options = {}
-        if row.get("voxelsize"):
-            sizes = re.split(r"\s*[x×]\s*", row["voxelsize"])
-            options["voxel_size"] = cell_numbers([(number, sizes)], name, ["voxel_size"] * len(sizes))[0].tolist()
-        source = image if "://" in image else str(folder / Path(image).expanduser())
-        pairs.append((row.get("name", ""), Entry(source, options)))
-    return pairs
