@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -134,6 +135,13 @@ class Detector(ABC):
         """The keys of this detector in a recipe."""
         values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}  # type: ignore[arg-type]
         return {"kind": self.kind, **{key: value for key, value in values.items() if value is not None}}
+
+    def files(self) -> list[str]:
+        """Every file, folder or URL that the detector reads."""
+        path = getattr(self, "path", None)
+        if isinstance(path, Image):
+            return [path.location]
+        return [os.fspath(path)] if isinstance(path, str | os.PathLike) else []
 
     def fingerprint(self) -> str:
         """Tells apart detectors with the same settings: a digest of named files, weights and source code."""

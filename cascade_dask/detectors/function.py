@@ -9,7 +9,7 @@ import numpy as np
 
 from cascade_dask import checks
 from cascade_dask.detectors.base import Context, Detector, Filter, Scorer, View
-from cascade_dask.detectors.target import Target, as_target, code_digest, code_name
+from cascade_dask.detectors.target import Target, as_target, code_digest, code_files, code_name
 from cascade_dask.errors import InputError
 from cascade_dask.image import Array
 
@@ -71,6 +71,9 @@ class Function(Detector):
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "target": code_name(self.target)}
+
+    def files(self) -> list[str]:
+        return [*super().files(), *code_files(self.target, self.args)]
 
     def fingerprint(self) -> str:
         return code_digest(self.target)

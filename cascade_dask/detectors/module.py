@@ -9,7 +9,7 @@ from typing import Any
 
 from cascade_dask import checks
 from cascade_dask.detectors.base import Detector, Scorer, View, existing_file, file_digest
-from cascade_dask.detectors.target import Target, as_target, code_digest, code_name
+from cascade_dask.detectors.target import Target, as_target, code_digest, code_files, code_name
 from cascade_dask.errors import InputError
 
 ACTIVATIONS = ("sigmoid", "softmax", "none")
@@ -81,6 +81,9 @@ class Torch(Detector):
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | ({} if self.target is None else {"target": code_name(self.target)})
+
+    def files(self) -> list[str]:
+        return [*super().files(), *code_files(self.target, self.args)]
 
     def fingerprint(self) -> str:
         parts = [file_digest(self.path) if self.path else "", code_digest(self.target)]

@@ -6,8 +6,10 @@ import functools
 import hashlib
 import importlib
 import inspect
+import os
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -94,6 +96,14 @@ def code_name(code: Any) -> str:
         return str(code)
     code = _unwrapped(code)
     return f"{code.__module__}:{code.__qualname__}"
+
+
+def code_files(code: Any, args: Mapping[str, Any] | None) -> list[str]:
+    """The module file of a target, and the files that its arguments name."""
+    named = [value for value in (args or {}).values() if isinstance(value, str | os.PathLike)]
+    if isinstance(code, Target) and code.file:
+        named.append(code.file)
+    return [os.path.abspath(name) for name in named if os.path.isfile(name)]
 
 
 def code_digest(code: Any) -> str:
