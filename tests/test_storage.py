@@ -3,11 +3,11 @@
 import base64
 import itertools
 import json
-import pickle
 import socket
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -19,7 +19,8 @@ from helpers import blobs, free_port, reference, write_ome
 import cascade_dask as cd
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
-from cascade_dask.readers import on_disk, tensorstored
+from cascade_dask.readers import tensorstored
+from cascade_dask.readers.sharing import decoded_once
 from cascade_dask.readers.storage import Location, services, web
 
 SCENE = blobs((20, 70, 90), share=0.01)
@@ -270,17 +271,18 @@ def test_halos_fetch_no_chunk_twice_and_none_that_is_not_needed(tmp_path, write)
 
 @pytest.mark.parametrize("room", [2**29, 2**17])
 def test_workers_of_one_machine_fetch_a_chunk_once_between_them(tmp_path, monkeypatch, room):
-    """With little room, chunks fall to the same files and are fetched again, but are never mixed up."""
-    monkeypatch.setattr("cascade_dask.readers.shared._DISK_BYTES", room)
+    """With little room, chunks are dropped and fetched again, but are never mixed up."""
+    monkeypatch.setattr("cascade_dask.readers.shared._PAGE_BYTES", 2**14)
     write_ome(tmp_path / "a", [SCENE], 16)
-    (tmp_path / "scratch").mkdir()
-    with servers.running(servers.files(tmp_path)) as server, ThreadPoolExecutor(4) as workers:
-        sent = pickle.dumps(on_disk(cd.open_image(f"{server.url}/a"), tmp_path / "scratch"))
-        for voxels in workers.map(lambda _: pickle.loads(sent).read(0, WHOLE), range(4)):
+    (scratch := tmp_path / "scratch").mkdir()
+    with servers.running(servers.files(tmp_path)) as server, ThreadPoolExecutor(4) as workers, ExitStack() as stack:
+        images = [decoded_once(cd.open_image(f"{server.url}/a"), str(scratch), "a", room) for _ in range(4)]
+        for voxels in workers.map(lambda image: image.read(0, WHOLE), list(map(stack.enter_context, images))):
             np.testing.assert_array_equal(voxels[0], SCENE)
+        assert 0 < sum(file.stat().st_size for file in scratch.glob("*/0-*")) <= room
     fetched = [request.path for request in server.asked if "/c/" in request.path]
     assert len(set(fetched)) == 60 and (len(fetched) == 60 or room == 2**17)
-    assert sum(file.stat().st_size for file in (tmp_path / "scratch").iterdir()) < 1.01 * room
+    assert not list(scratch.iterdir())
 
 
 def test_a_tiff_whose_headers_fail_on_a_worker_is_not_read_short(root):

@@ -2,7 +2,9 @@
 
 import math
 
-from cascade_dask.geometry import Ints, Shape
+import numpy as np
+
+from cascade_dask.geometry import Box, Grid, Ints, Shape
 from cascade_dask.image import Image
 from cascade_dask.planning.binding import Bound
 from cascade_dask.planning.blocks import Tiling
@@ -29,5 +31,15 @@ def blocks_per_group(bound: Bound, block: Shape, image: Image) -> Shape:
 
 
 def running_order(bound: Bound, tiling: Tiling, groups: Ints) -> Ints:
-    """`groups` in the order in which they should run, so that those which share chunks follow each other."""
-    return tiling.groups.z_order(groups)
+    """`groups` in the order in which they should run, so that those which share chunks follow each other.
+
+    A chunk that is larger than a group, such as a plane, is then done with before the next is decoded, and scratch
+    needs room only for those under a few groups. Within such chunks, raster order is that of their voxels in scratch.
+    """
+    grid = tiling.groups
+    per_chunk = Box.of(bound.level.chunks).cells(grid.cell).hi
+    chunks = Grid(grid.shape, per_chunk)
+    groups = np.sort(groups)
+    under, member = np.unique(chunks.ids(grid.indices(groups) // per_chunk), return_inverse=True)
+    turn = np.argsort(chunks.z_order(under))
+    return groups[np.argsort(turn[member], kind="stable")]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -20,8 +20,10 @@ from cascade_dask.image import Array
 from cascade_dask.readers.storage import Location, each
 
 _CACHE_BYTES = {"local": 2**26, "remote": 2**28, "most": 2**29}
-_BATCH_BYTES = 2**26
 _CHUNKS_ASKED = 64
+
+BATCH_BYTES = 2**26
+"""The most that is decoded at once, unless chunks are larger."""
 
 
 @dataclass(eq=False)
@@ -32,9 +34,14 @@ class Stored(ABC):
     dtype: np.dtype[Any]
     chunks: Shape
     fill: float
+    keeps_chunks: bool = field(default=True, kw_only=True)
 
     @abstractmethod
     def read(self, box: Box) -> Array: ...
+
+    def read_many(self, boxes: Sequence[Box]) -> list[Array]:
+        """Boxes of whole chunks that are wanted just once, in as few requests as may be."""
+        return list(map(self.read, boxes))
 
     def exists(self, boxes: Sequence[Box]) -> list[bool]:
         """Whether any chunk of each box exists, or may."""
@@ -44,11 +51,23 @@ class Stored(ABC):
         return ""
 
     def on_disk(self, path: str) -> Stored:
-        """The same array for several workers of one machine, which may share files whose names begin with `path`."""
+        """The same array, in a file at `path` if it is in memory, so that local workers need no copy each."""
         return self
+
+    def through(self, wrap: Callable[[Stored], Stored]) -> Stored:
+        """The same array, with its chunks read through the one that `wrap` makes."""
+        return wrap(self)
+
+    def uncached(self) -> Stored:
+        """The same array for a reader that keeps the chunks itself."""
+        array = copy.copy(self)
+        array.keeps_chunks = False
+        return array
 
     def cache_bytes(self, location: Location) -> int:
         """Room for the chunks under a few blocks, which is a lot where each chunk is a plane."""
+        if not self.keeps_chunks:
+            return BATCH_BYTES
         under = math.prod(min(n, max(c, 128 + c * (c < n))) for n, c in zip(self.shape, self.chunks, strict=True))
         least = _CACHE_BYTES["local" if location.is_local else "remote"]
         return min(max(under * self.dtype.itemsize, least), _CACHE_BYTES["most"])
@@ -92,19 +111,8 @@ class Located(Stored):
 
     location: Location
 
-    @abstractmethod
-    def fetch(self, indices: list[Shape]) -> list[Array | None]:
-        """The chunks at `indices`, or None where absent. One at the far edge may be cut to the array or not."""
-
     def chunk_box(self, index: Shape) -> Box:
         return Box(index, tuple([i + 1 for i in index])).scale(self.chunks).meet(Box.of(self.shape))
-
-    def on_disk(self, path: str) -> Stored:
-        if self.location.is_local or os.name != "posix":
-            return self
-        from cascade_dask.readers.shared import shared
-
-        return shared(self, path)
 
 
 class Chunked(Located):
@@ -114,6 +122,7 @@ class Chunked(Located):
         raise NotImplementedError
 
     def fetch(self, indices: list[Shape]) -> list[Array | None]:
+        """The chunks at `indices`, or None where absent. One at the far edge may be cut to the array or not."""
         return each(self.chunk, indices, remote=not self.location.is_local)
 
     @cached_property
@@ -122,27 +131,50 @@ class Chunked(Located):
 
     def read(self, box: Box) -> Array:
         out, cache, name = np.empty(box.shape, self.dtype), self.cache, self.location.url
-        cuts = [_cuts(*axis) for axis in zip(box.lo, box.hi, self.chunks, strict=True)]
         missing = []
-        for cut in itertools.product(*cuts):
-            index, inner, outer = zip(*cut, strict=True)
+        for index, inner, outer in self._pieces(box):
             if (chunk := cache.get((name, index))) is None:
                 missing.append((index, inner, outer))
             else:
                 out[outer] = chunk[inner]
-        step = max(_BATCH_BYTES // (math.prod(self.chunks) * self.dtype.itemsize), 2)
+        step = max(BATCH_BYTES // (math.prod(self.chunks) * self.dtype.itemsize), 2)
         for first in range(0, len(missing), step):
             batch = missing[first : first + step]
-            for (index, inner, outer), chunk in zip(batch, self.fetch([item[0] for item in batch]), strict=True):
-                if chunk is None:
-                    chunk = np.broadcast_to(np.array(self.fill, self.dtype), self.chunks)
+            for (index, inner, outer), chunk in zip(batch, self._fetched([item[0] for item in batch]), strict=True):
                 out[outer] = chunk[inner]
                 cache.put((name, index), chunk)
         return out
 
+    def read_many(self, boxes: Sequence[Box]) -> list[Array]:
+        cells = [box.cells(self.chunks) for box in boxes]
+        indices = [index for span in cells for index in span.points()]
+        chunks = dict(zip(indices, self._fetched(indices), strict=True))
+        arrays = []
+        for box, span in zip(boxes, cells, strict=True):
+            if span.size == 1:  # It may be too large to copy.
+                arrays.append(chunks[span.lo][Box.of(box.shape).slices])
+                continue
+            arrays.append(np.empty(box.shape, self.dtype))
+            for index, inner, outer in self._pieces(box):
+                arrays[-1][outer] = chunks[index][inner]
+        return arrays
+
+    def _pieces(self, box: Box) -> Iterator[tuple[Shape, tuple[slice, ...], tuple[slice, ...]]]:
+        """Each chunk under `box`: its index, the part of it that is wanted, and that part's place in the box."""
+        cuts = [_cuts(*axis) for axis in zip(box.lo, box.hi, self.chunks, strict=True)]
+        for cut in itertools.product(*cuts):
+            index, inner, outer = zip(*cut, strict=True)
+            yield index, inner, outer
+
+    def _fetched(self, indices: list[Shape]) -> list[Array]:
+        return [
+            np.broadcast_to(np.array(self.fill, self.dtype), self.chunks) if chunk is None else chunk
+            for chunk in self.fetch(indices)
+        ]
+
 
 def _cuts(lo: int, hi: int, size: int) -> list[tuple[int, slice, slice]]:
-    """Along one axis: each chunk's index, the part of it that is wanted, and that part's place in the result."""
+    """`Chunked._pieces` along one axis."""
     spans = ((i, max(lo, i * size), min(hi, (i + 1) * size)) for i in range(lo // size, -(-hi // size)))
     return [(i, slice(a - i * size, b - i * size), slice(a - lo, b - lo)) for i, a, b in spans]
 

@@ -101,12 +101,10 @@ class TensorStored(Located):
     def read(self, box: Box) -> Array:
         return np.asarray(self.result(self.store[box.slices].read()))
 
-    def fetch(self, indices: list[Shape]) -> list[Array | None]:
-        if not indices:
-            return []
+    def read_many(self, boxes: Sequence[Box]) -> list[Array]:
         store = self.store
         with tensorstore.Batch() as batch:  # Neighbours in a shard come in one request.
-            reads = [store[self.chunk_box(index).slices].read(batch=batch) for index in indices]
+            reads = [store[box.slices].read(batch=batch) for box in boxes]
         return [np.asarray(self.result(read)) for read in reads]
 
     def exists(self, boxes: Sequence[Box]) -> list[bool]:

@@ -13,14 +13,14 @@ import time
 import uuid
 from asyncio import CancelledError
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from typing import Any, TypeVar
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, TypeVar
 
 import dask
 from distributed import Client, Future, KilledWorker
 from distributed.comm.core import CommClosedError
 
-from cascade_dask.detectors import Detector
+from cascade_dask.detectors import Detector, Mask
 from cascade_dask.errors import CascadeError, ClusterError, RunError, blame, cause
 from cascade_dask.geometry import Box, map_box
 from cascade_dask.image import Image
@@ -28,6 +28,7 @@ from cascade_dask.planning.binding import Bound
 from cascade_dask.planning.cascade import Cascade
 from cascade_dask.readers import on_disk
 from cascade_dask.readers.arrays import IN_MEMORY
+from cascade_dask.readers.sharing import scratch_limit
 from cascade_dask.results.folder import Folder
 from cascade_dask.runtime.inspection import check_reach
 from cascade_dask.runtime.remote import execute
@@ -41,10 +42,24 @@ _LOOK_S = 0.5
 _TASKS_PER_SLOT = 2
 
 
+class _Sent(NamedTuple):
+    """A value that the workers hold under `name`. Closing `files` deletes what this process wrote for them."""
+
+    value: Any
+    name: str
+    files: ExitStack
+
+
+def _outlives_image(value: Any) -> bool:
+    """A model is loaded once for a whole cohort. A mask may be as large as its image, and goes with it."""
+    return isinstance(value, Detector) and not isinstance(value, Mask)
+
+
 class Pool:
     """A context manager whose tasks get its `session`. Those marked `gpu` go to workers that have one.
 
-    While it `keeps_gpus`, they are given back only after lying idle.
+    While it `keeps_gpus`, they are given back only after lying idle. Each machine may keep `scratch_bytes` of an
+    image's decoded chunks on its disk.
     """
 
     def __init__(self, client: Client, session: Session, workforce: Workforce) -> None:
@@ -52,7 +67,8 @@ class Pool:
         self.name = f"cascade-{uuid.uuid4().hex}"
         self.on_note: Callable[[str], None] = lambda _: None
         self.keeps_gpus = False
-        self._parcels: dict[int, tuple[Any, str]] = {}
+        self.scratch_bytes = scratch_limit()
+        self._parcels: dict[int, _Sent] = {}
         self._numbers = itertools.count()
         self._looked = self._served = time.monotonic()
         self._root, self._lock, self._stopped = self, threading.RLock(), threading.Event()
@@ -63,6 +79,9 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         if self._root is not self or not isinstance(self.workforce, Local):
             self._recall(list(self._parcels))
+        # Local workers end with the pool, so they need not be told.
+        for sent in self._parcels.values():
+            sent.files.close()
 
     def branch(self) -> Pool:
         """A pool on the same workers, for another thread and image. Detectors are sent once for all branches."""
@@ -85,7 +104,7 @@ class Pool:
     def use(self, image: Image, cascade: Cascade) -> None:
         """Turn to another image or cascade. Detectors stay loaded on the workers."""
         if image is not self._session.image:
-            self._recall([key for key, (value, _) in self._parcels.items() if not isinstance(value, Detector)])
+            self._recall([key for key, sent in self._parcels.items() if not _outlives_image(sent.value)])
         if image is not self._session.image or cascade is not self._session.cascade:
             self._session = dataclasses.replace(self._session, image=image, cascade=cascade)
 
@@ -150,32 +169,37 @@ class Pool:
 
     def _share(self, value: Any) -> str:
         """The name under which the workers hold `value`, which is sent on first use."""
-        if isinstance(value, Detector):
+        if _outlives_image(value):
             with self._lock:
                 return self._root._sent(value)
         return self._sent(value)
 
     def _sent(self, value: Any) -> str:
-        if id(value) not in self._parcels:
-            workforce, sent = self.workforce, value
+        if id(value) in self._parcels:
+            return self._parcels[id(value)].name
+        workforce, sent = self.workforce, value
+        with ExitStack() as files:
             if isinstance(value, Session):
                 sent = dataclasses.replace(value, places=workforce.places)
             elif isinstance(value, Image) and isinstance(workforce, Local):
                 # Workers map an array in memory from one file, rather than each holding a copy.
-                sent = on_disk(value, tempfile.mkdtemp(dir=workforce.local.scratch))
-            parcel = pack(f"{self.name}-{next(self._numbers)}", sent, self._share, not isinstance(workforce, Local))
+                folder = tempfile.TemporaryDirectory(dir=workforce.local.scratch, ignore_cleanup_errors=True)
+                sent = on_disk(value, files.enter_context(folder))
+            name = f"{self.name}-{next(self._numbers)}"
+            parcel = pack(name, sent, self._share, not isinstance(workforce, Local), self.scratch_bytes)
             # A worker that dies just now cannot take it, and the scheduler gives it to the one that comes instead.
             with blame("the workers cannot start the run", ClusterError), suppress(OSError):
                 self.client.register_plugin(parcel)
-            self._parcels[id(value)] = value, parcel.name
-        return self._parcels[id(value)][1]
+            self._parcels[id(value)] = _Sent(value, name, files.pop_all())
+        return name
 
     def _recall(self, keys: list[int]) -> None:
         for key in keys:
-            _, name = self._parcels.pop(key)
+            sent = self._parcels.pop(key)
             if self.client.status == "running":
                 with suppress(Exception):
-                    self.client.unregister_worker_plugin(name)
+                    self.client.unregister_worker_plugin(sent.name)
+            sent.files.close()
 
     def _submit(self, task: Task, gpu: bool) -> Future[bytes]:
         key = f"{task.function.__name__}-{self.name[-12:]}{next(self._numbers):08x}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import os
 import pickle
@@ -20,7 +21,9 @@ from distributed import Worker, WorkerPlugin
 from cascade_dask.detectors import Detector
 from cascade_dask.errors import blame
 from cascade_dask.image import Image
+from cascade_dask.readers.sharing import decoded_once
 from cascade_dask.runtime.allocator import keeping_memory
+from cascade_dask.runtime.session import Session
 
 MAX_FILE_BYTES = 2**31
 _LATE_S = 2.0
@@ -29,11 +32,12 @@ _LATE_S = 2.0
 class Parcel(WorkerPlugin):
     """One object, which the scheduler hands to every worker, late ones too. It is unpacked on first use.
 
-    `file` is the content of a detector's file, for workers that do not see the client's disk.
+    `file` is the content of a detector's file, for workers that do not see the client's disk. Of an image, each
+    machine keeps up to `scratch_bytes` of decoded chunks beside its workers' own folders, until the parcel is removed.
     """
 
-    def __init__(self, name: str, content: bytes, file: bytes | None) -> None:
-        self.name, self.content, self.file = name, content, file
+    def __init__(self, name: str, content: bytes, file: bytes | None, scratch_bytes: float) -> None:
+        self.name, self.content, self.file, self.scratch_bytes = name, content, file, scratch_bytes
 
     def setup(self, worker: Worker) -> None:
         self.worker, self.lock = worker, threading.Lock()
@@ -59,8 +63,20 @@ class Parcel(WorkerPlugin):
                     object.__setattr__(loaded, "path", str(path))
                 if isinstance(loaded, Detector):
                     self.held.enter_context(keeping_memory())
+                elif isinstance(loaded, Image):
+                    loaded = self._shared(loaded, "image")
+                elif isinstance(loaded, Session):
+                    loaded.shared = self._shared
                 self.loaded = loaded
             return self.loaded
+
+    def _shared(self, image: Image, role: str) -> Image:
+        if not self.scratch_bytes:
+            return image
+        # A parcel's name is never used again, so what one run leaves cannot serve another.
+        name = hashlib.sha256(ascii((self.name, role, image.location, image.options)).encode()).hexdigest()[:32]
+        parent = os.path.dirname(self.worker.local_directory)
+        return self.held.enter_context(decoded_once(image, parent, name, self.scratch_bytes))
 
 
 def unpack(worker: Worker, name: str) -> Any:
@@ -73,7 +89,7 @@ def unpack(worker: Worker, name: str) -> Any:
     return parcel.unpacked()
 
 
-def pack(name: str, value: Any, share: Callable[[Any], str], with_file: bool) -> Parcel:
+def pack(name: str, value: Any, share: Callable[[Any], str], with_file: bool, scratch_bytes: float) -> Parcel:
     """`share` sends each detector or image within `value` as a parcel of its own, and gives its name."""
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -85,7 +101,8 @@ def pack(name: str, value: Any, share: Callable[[Any], str], with_file: bool) ->
         Pickler(buffer, protocol=5).dump(value)
         path = getattr(value, "path", None) if with_file and isinstance(value, Detector) else None
         is_small_file = isinstance(path, str) and os.path.isfile(path) and os.path.getsize(path) < MAX_FILE_BYTES
-        return Parcel(name, buffer.getvalue(), Path(str(path)).read_bytes() if is_small_file else None)
+        file = Path(str(path)).read_bytes() if is_small_file else None
+        return Parcel(name, buffer.getvalue(), file, scratch_bytes)
 
 
 class _Unpickler(pickle.Unpickler):
