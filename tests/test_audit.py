@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from helpers import blobs, reference, state
 from scenes import audit_trial
+from skimage.measure import regionprops
 
 import cascade_dask as cd
 from cascade_dask.detectors import Intensity
@@ -101,11 +102,44 @@ def test_the_audit_of_a_region_counts_that_region(run):
     assert (audit["objects"], audit["missed_objects"], audit["blocks_skipped"]) == (20, 10, 12 * 40 - 80)
 
 
-def test_a_huge_missed_object_is_not_followed_to_its_end(run):
-    audit = run(cascade(), [np.ones((400, 400), np.uint8), np.zeros((200, 200), np.uint8)]).summary["audit"]
-    assert 3 < audit["blocks_followed"] < 100
-    assert audit["recall_high"] == 0
-    assert "too large to follow" in audit["notes"][-1]
+def test_a_huge_missed_object_is_followed_to_its_end_within_max_blocks(run):
+    levels = [np.ones((120, 120), np.uint8), np.zeros((60, 60), np.uint8)]
+    result = run(cascade(), levels)
+    assert (result.missed["voxels"].tolist(), result.summary["audit"]["recall_high"]) == ([120**2], 0)
+    with pytest.raises(cd.CascadeError, match="max_blocks"):
+        run(cascade(), levels, max_blocks=20)
+
+
+def test_the_audit_of_a_crowded_image_follows_only_the_objects_in_its_sample(run):
+    fine = blobs((200, 200), sigma=1, share=0.3) > 1000
+    result = run(cascade(), [fine.astype(np.uint8), np.zeros((100, 100), np.uint8)])
+    labels = reference(fine)
+    first = result.missed[["y_min", "x_min", "y_max", "x_max", "voxels"]].values.tolist()
+    whole = [[*part.bbox, part.area] for part in regionprops(labels)]
+    assert len(first) >= 3 and all(row in whole for row in first)
+    assert result.summary["audit"]["blocks_followed"] < 100  # Of 625, nearly all of which objects join.
+
+
+@pytest.mark.parametrize("limit", ["region", "mask"])
+def test_missed_objects_that_leave_what_is_asked_about_are_whole(run, limit):
+    fine = np.zeros((96, 160), np.uint8)
+    fine[8:16, np.arange(160) % 16 < 8] = 200
+    fine[30:60, np.arange(160) % 16 < 4] = 90  # Only 8 of their 120 voxels lie above y=32.
+    # A found object leads the run into one of their blocks beyond that line.
+    fine[8, 8:10] = fine[8:50, 10] = fine[50, 6:11] = 200
+    stages = [cascade().stages[0], cd.Stage(Intensity(), min_size=50, block=8)]
+    if limit == "mask":
+        stages.insert(0, cd.Stage(cd.detectors.Mask(np.indices(fine.shape)[0] < 32)))
+    result = run(stages, [fine, fine[::2, 1::2]], audit=1e9, region="y=0:32" if limit == "region" else None)
+    assert (result.count, result.missed["voxels"].tolist()) == (10, [120] * 10)
+    assert result.missed["id"].tolist() == list(range(1, 11))
+    assert [result.summary["audit"][key] for key in ("recall_low", "recall", "recall_high")] == [0.5] * 3
+
+
+def test_a_complete_audit_runs_every_block_though_the_gate_flagged_none(run):
+    first = run(cascade(threshold=255), half_blind())
+    audit = run(cascade(threshold=255), half_blind(), first.path, audit=1e9).summary["audit"]
+    assert (audit["blocks"], audit["missed_objects"], audit["recall_high"]) == (1600, 100, 0)
 
 
 @pytest.mark.parametrize("kind", ["even", "clustered", "near", "wrong gate", "rare"])

@@ -19,7 +19,7 @@ import cascade_dask as cd
 from cascade_dask.detectors import Intensity
 from cascade_dask.detectors.base import Context, Detector, Filter
 from cascade_dask.errors import InputError, RunError
-from cascade_dask.jobs.listing import named_images
+from cascade_dask.jobs.listing import Entry, named_images
 
 CASCADE = cd.Cascade([cd.Stage(Intensity(), 1, 900), cd.Stage(Intensity(), 0, 1000, block=16)])
 
@@ -158,7 +158,7 @@ def test_names(tmp_path):
     (tmp_path / "my, slide.svs").touch()
     for text in ("my, slide.svs\n\n", 'Name,File Path\r\n"my, slide","my, slide.svs"\r\n'):
         (tmp_path / "list.csv").write_text(text)
-        assert named_images(tmp_path / "list.csv") == {"my, slide": (str(tmp_path / "my, slide.svs"), {})}
+        assert named_images(tmp_path / "list.csv") == {"my, slide": Entry(str(tmp_path / "my, slide.svs"), {})}
     (tmp_path / "list.csv").write_text("id,where\n1,a.svs\n")
     with pytest.raises(InputError, match='column headed "image"'):
         named_images(tmp_path / "list.csv")

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import reference
 
@@ -27,7 +28,10 @@ def test_a_result_and_a_cohort(stored, run):
         assert (result.objects["voxels"].tolist(), result.missed["voxels"].tolist()) == ([25, 24], [9])
         assert result.masks[1].sum().compute() == result.summary["stages"][1]["blocks_run"]
         assert "2 objects" in Path(cd.write_report(result, image=IMAGE)).read_text("utf-8")
-        assert run(CASCADE, IMAGE, result.path).summary == result.summary
+        pd.testing.assert_frame_equal(run(CASCADE, IMAGE).objects, result.objects)
+        # It has no checksums, so nothing shows that it answers the question of a new run.
+        with pytest.raises(cd.CascadeError, match="Give a new folder"):
+            run(CASCADE, IMAGE, result.path)
 
 
 def test_a_model(stored, run):

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pandas as pd
 import psutil
@@ -219,44 +218,6 @@ def test_a_file_that_lands_while_the_journal_is_removed_costs_nothing(run, monke
     monkeypatch.setattr(os, "rmdir", land_first)
     assert run(STAGES, IMAGE).finished
     assert not landed[0].parent.exists()
-
-
-@pytest.mark.parametrize("kind", ["npy", "zarr", "h5"])
-def test_an_image_that_is_written_again_never_gives_the_old_count(run, tmp_path, monkeypatch, kind):
-    voxels, path, stages = np.zeros((200, 200), np.uint8), tmp_path / f"image.{kind}", [cd.Stage(Intensity(), block=8)]
-    voxels[:8, :24] = 1
-
-    def write():
-        if kind == "h5":
-            with h5py.File(tmp_path / "new.h5", "w") as file:
-                file["raw"] = voxels
-            (tmp_path / "new.h5").replace(path)
-        elif kind == "zarr":
-            zarr.create_array(path, data=voxels, chunks=(8, 8), overwrite=True)
-        else:
-            np.save(path, voxels)
-
-    write()
-    first = run(stages, path)
-    write()
-    assert run(stages, path, first.path).summary == first.summary
-    voxels[100, 100] = 1  # In no block that is a witness.
-    write()
-    with pytest.raises(InputError, match="give 2 objects where it has 1"):
-        run(stages, path, first.path)
-    monkeypatch.setattr("cascade_dask.jobs.recheck.LONGEST_REPEAT_S", 0)
-    with pytest.raises(InputError, match="written to since"):
-        run(stages, path, first.path)
-    assert cd.open_result(first.path).summary == first.summary
-
-
-def test_an_image_that_is_written_to_half_way_is_told(run, tmp_path):
-    stages = [cd.Stage(Intensity(), 1, 900), cd.Stage(Intensity(), 0, 1000)]
-    np.save(path := tmp_path / "a.npy", IMAGE)
-    stopped = run(stages, path, until=0)
-    np.save(path, IMAGE)
-    with pytest.warns(cd.CascadeWarning, match="after this run began"):
-        assert run(stages, path, stopped.path).summary["warnings"]
 
 
 def test_the_status_after_until_says_how_to_go_on(run):

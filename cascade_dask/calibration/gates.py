@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from cascade_dask import checks
 from cascade_dask.calibration.fit import Fit, Scaled
 from cascade_dask.calibration.survey import MAX_CHANNELS, Survey
 from cascade_dask.detectors import Blob, Function, Intensity, Mask, Screen, Tissue
@@ -19,7 +20,7 @@ from cascade_dask.detectors.screen import FILTERS
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Array, Image
-from cascade_dask.planning.binding import Bound
+from cascade_dask.planning.binding import NEAR, Bound
 from cascade_dask.planning.cascade import Cascade, Stage
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.runtime.preflight import Preflight
@@ -39,6 +40,7 @@ Choice = dict[str, Any]
 class Option:
     """A gate at a level. `cost` is its own, as a share of the dense run. `choose` gives what a fit means."""
 
+    level: int
     scaled: Scaled
     cost: float
     combine: bool
@@ -83,11 +85,22 @@ class Gates:
         else:
             self.slots = [[self._learned(level) for level in levels]] if levels else []
 
-    def after_masks(self, choices: list[Choice]) -> list[Choice]:
-        coarsest = max([self.stages[index].level_index for index in self.masks] + [c["level"] for c in choices] + [0])
-        # A margin counts the voxels of its level, and decides which objects count.
-        fixed = [index for index in self.masks if self.cascade.stages[index].margin]
-        return [*({"source": i} | ({} if i in fixed else {"level": coarsest}) for i in self.masks), *choices]
+    def after_masks(self, choices: list[Choice], levels: list[int]) -> list[Choice]:
+        """The cascade's masks, moved to the coarsest of all the gates' `levels`, and then `choices`."""
+        coarsest = max([*levels, *(self.stages[index].level_index for index in self.masks)], default=0)
+        masks: list[Choice] = []
+        for index in self.masks:
+            # A margin counts the voxels of its level, and decides which objects count.
+            is_movable = not self.cascade.stages[index].margin and coarsest != self.stages[index].level_index
+            masks.append({"source": index, "level": self._named(coarsest)} if is_movable else {"source": index})
+        return [*masks, *choices]
+
+    def _named(self, level: int) -> int | str:
+        """A level by its size where that is known, since one index means different things in different files."""
+        sizes = [item.voxel_size[-1] for item in self.image.ladder() if item.voxel_size]
+        if not sizes or any(size <= sizes[level] * NEAR for size in sizes[level + 1 :] if size != sizes[level]):
+            return level
+        return f"{sizes[level]:.6g} um" if sizes.index(sizes[level]) == level else level
 
     def plan_of(self, gate: Stage) -> StagePlan:
         """Lay out `gate` alone before the last stage, and leave the pool on that cascade."""
@@ -99,7 +112,8 @@ class Gates:
         stage = self.cascade.stages[index]
         block = self.survey.gate_block(self.image.level(level))[-len(self.image.spatial_axes) :]
         block = stage.block or (None if stage.model.uses_gpu else block)  # type: ignore[assignment]
-        plan = self.plan_of(dataclasses.replace(stage, level=level, block=block, margin=max(margins), accept=None))
+        named = stage.level if level == self.stages[index].level_index else level
+        plan = self.plan_of(dataclasses.replace(stage, level=named, block=block, margin=max(margins), accept=None))
         return self.survey.gate(plan, margins)
 
     def _own(self, index: int, other_levels: list[int]) -> list[Option]:
@@ -119,9 +133,10 @@ class Gates:
                 row = fit.rows[0]
                 threshold = min(float(scaled.base[row] + fit.threshold * scaled.spread[row]), stage.accept or math.inf)
                 margin = margins[row][-1] if stage.accept is None else stage.margin
-                return {"source": index, "level": level, "threshold": threshold, "margin": margin, "min_size": 0}
+                named = stage.level if level == own else self._named(level)
+                return {"source": index, "level": named, "threshold": threshold, "margin": margin, "min_size": 0}
 
-            return Option(scaled, self._cost(level, _FILTER_COST if is_filter else 1.0), False, choose)
+            return Option(level, scaled, self._cost(level, _FILTER_COST if is_filter else 1.0), False, choose)
 
         options = [option(own)]
         for level in (level for level in other_levels if movable and level != own):
@@ -131,7 +146,9 @@ class Gates:
 
     def _learned(self, level: int) -> Option:
         fine = self.survey.fine
-        channels = list(fine.bound.channels[:MAX_CHANNELS])
+        # Named as the last stage names them, so that both see the same markers in a file with another order.
+        asked = self.cascade.stages[-1].channel
+        channels = checks.listed(fine.bound.channels if asked is None else asked)[:MAX_CHANNELS]
         # Of a stack whose spacing is unknown, a detector that works plane by plane says most.
         ndim = len(self.image.spatial_axes) if fine.bound.level.voxel_size else fine.window.ndim
         scaled = Scaled.of(self.survey.filters(level, ndim)[:, self.inside])
@@ -147,10 +164,10 @@ class Gates:
                 }
                 for row in fit.rows
             ]
-            keys = {"level": level, "threshold": fit.threshold, "margin": 0, "channel": channels}
+            keys = {"level": self._named(level), "threshold": fit.threshold, "margin": 0, "channel": channels}
             return {"screen": {"rules": rules, "ndim": ndim}, **keys}
 
-        return Option(scaled, self._cost(level, _FILTER_COST), True, choose)
+        return Option(level, scaled, self._cost(level, _FILTER_COST), True, choose)
 
     def _cost(self, level: int, per_voxel: float) -> float:
         def share(index: int) -> float:

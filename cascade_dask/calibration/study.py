@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -46,9 +47,14 @@ class _Picked(NamedTuple):
 
 
 class Study:
-    """Calibrates the pool's cascade. The fine blocks that it runs stay in the claim's journal, for the run to use."""
+    """Calibrates the pool's cascade. The fine blocks that it runs stay in the claim's journal, for the run to use.
 
-    def __init__(self, pool: Pool, held: Claim, region: Box | None, recall: float, progress: Progress) -> None:
+    `begin` takes the claim's folder. It is called once the detectors have been tried.
+    """
+
+    def __init__(
+        self, pool: Pool, held: Claim, region: Box | None, recall: float, progress: Progress, begin: Callable[[], None]
+    ) -> None:
         self.pool, self.claim, self.recall, self.progress = pool, held, recall, progress
         self.cascade, self.image = pool.session.cascade, pool.session.image
         if self.cascade.rule == "chunk":
@@ -57,13 +63,12 @@ class Study:
         self.preflight.warn()
         self.finding = self.preflight.findings[-1]
         self.plan = dataclasses.replace(self.preflight.plans[-1], follows=not self.preflight.stages[-1].finds_boxes)
-        held.begin()
+        begin()
         self.survey = Survey(pool, self.plan, self.cascade.seed, progress)
         self.gates = Gates(self.survey, self.cascade, self.preflight.stages, self.finding, region)
         pool.use(self.image, self.cascade)
         self.sampler = Sampler(self.survey.blocks[self.gates.inside], self.cascade.seed)
-        empty = BlockSet(self.plan.tiling)
-        self.scanned = Scanned(pool, self.plan, last_journal(held), empty, apart_from=empty)
+        self.scanned = Scanned(pool, self.plan, last_journal(held), BlockSet(self.plan.tiling), follows=False)
         self.objects = Objects(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
         self._table = held.journal.path("sampled.parquet")
 
@@ -148,7 +153,8 @@ class Study:
         return [min((item for option in slot for item in all_of(option)), key=merit) for slot in self.gates.slots]
 
     def _decision(self, picked: list[_Picked], why_dense: str | None) -> dict[str, Any]:
-        choices: list[Choice] = self.gates.after_masks([item.option.choose(item.fit) for item in picked])
+        chosen: list[Choice] = [item.option.choose(item.fit) for item in picked]
+        choices = self.gates.after_masks(chosen, [item.option.level for item in picked])
         flagged = np.ones(len(self.sampler.blocks), bool)
         for item in picked:
             flagged &= item.scores > item.fit.threshold

@@ -10,7 +10,7 @@ import uuid
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from cascade_dask.planning.cascade import Cascade
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.planning.region import parse_region
 from cascade_dask.readers import open_image
+from cascade_dask.readers.opening import Opening
 from cascade_dask.results.claim import Claim
 from cascade_dask.results.folder import Folder
 from cascade_dask.runtime.launch import open_pool
@@ -53,6 +54,7 @@ def calibrate(
     scratch: str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
+    **opening: Unpack[Opening],
 ) -> Cascade:
     """The cascade that should take least time while finding `recall` of the dense run's objects. It needs no labels.
 
@@ -60,7 +62,7 @@ def calibrate(
     `calibration`. `scratch` is a folder or URL that all workers reach, for those on other machines. The other options
     are those of `run`.
     """
-    session, recall = Session.checked(open_image(image), cascade, device), checks.recall(recall)
+    session, recall = Session.checked(open_image(image, **opening), cascade, device), checks.recall(recall)
     stages = bind(session.cascade, session.image)
     session.cascade = session.cascade if seed is None else dataclasses.replace(session.cascade, seed=seed)
     box = parse_region(region, session.image)
@@ -81,7 +83,7 @@ def tune(pool: Pool, scratch: Folder, region: Box | None, recall: float, progres
     found: list[tuple[float, Cascade, dict[str, Any]]] = []
     while True:
         with _scratch_claim(pool, scratch) as held:
-            study = Study(pool, held, region, recall, progress)
+            study = Study(pool, held, region, recall, progress, held.begin)
             decision, plan, last = study.decide(), study.plan, cascade.stages[-1]
             is_free = last.block is None and not (decision["dense"] or study.finding.is_global or any(plan.window.tile))
             better = _best_block(plan, study.object_size()) if is_free else None

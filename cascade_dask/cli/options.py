@@ -23,7 +23,7 @@ ImagePath = Annotated[
 ]
 RunFolder = Annotated[str, Argument(metavar="RUN", help="A run's output folder, local or a URL.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
-Dense = Annotated[bool, Option("--dense", help="Run the last stage alone, on every block.")]
+Dense = Annotated[bool, Option("--dense", help="Run the last stage without its gates, on every block under any mask.")]
 Region = Annotated[str | None, Option(help="Level-0 voxels, as in z=0:64,y=0:2048.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in the output folder.")]
 Workers = Annotated[int | None, Option(help="Local worker processes; one a core by default.")]
@@ -76,20 +76,19 @@ class Opening:
     def storage_options(self) -> dict[str, Any] | None:
         return storage_options(self.storage)
 
-    def open(self, path: str, voxel_size: Any = None) -> Image:
-        """`voxel_size` is this image's own, from a cohort's table."""
+    def open(self, path: str, **own: Any) -> Image:
+        """`own` are this image's options from a cohort's table, which replace those of the command."""
         from cascade_dask.readers import open_image
 
         sizes: Any = [comma_list(part or None) for part in re.split(r"(?<![eE])\+", self.voxel_size or "")]
-        return open_image(
-            path,
-            axes=self.axes,
-            channel=comma_list(self.channel),
-            time=self.time,
-            series=self.series,
-            voxel_size=voxel_size or (sizes if len(sizes) > 1 else sizes[0]),
-            storage_options=self.storage_options,
-        )
+        given: dict[str, Any] = {
+            "axes": self.axes,
+            "channel": comma_list(self.channel),
+            "time": self.time,
+            "series": self.series,
+            "voxel_size": sizes if len(sizes) > 1 else sizes[0],
+        }
+        return open_image(path, **given | own, storage_options=self.storage_options)
 
 
 AS_STORED = Opening()

@@ -136,12 +136,15 @@ class Image:
             )
         return ladder[index] if step is None else ladder[index].shrunk(step)
 
-    def source(self, index: int, downsample: str = "mean") -> Source:
+    def source(self, index: int, downsample: str = "mean", step: Sequence[float] | None = None) -> Source:
+        """The voxels of `level(index, step)`."""
         level, last = self.level(index), self.levels[-1]
+        if step is not None:
+            return Reduced(self.source(index, downsample), level, tuple(step), downsample)
         if index < len(self):
             return self.sources[index]
-        step = tuple(round(a / b) for a, b in zip(level.factors, last.factors, strict=True))
-        return Reduced(self.sources[-1], last, step, downsample)
+        whole_step = tuple(round(a / b) for a, b in zip(level.factors, last.factors, strict=True))
+        return Reduced(self.sources[-1], last, whole_step, downsample)
 
     def read(self, index: int, box: Box) -> Array:
         """All channels of `box` of a level, with shape (channels, *axes)."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cascade_dask.geometry import Box, Level, Shape
+from cascade_dask.geometry import Box, Level, Shape, reduce_spans
 
 Array = NDArray[Any]
 
@@ -40,11 +40,11 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class Reduced(Source):
-    """A level computed from a finer one as it is read."""
+    """A level computed from a finer one as it is read. Each voxel covers `step` finer ones, perhaps in part."""
 
     finer: Source
     finer_level: Level
-    step: Shape
+    step: tuple[float, ...]
     method: str
 
     def read(self, box: Box, channels: Sequence[int]) -> Array:
@@ -54,12 +54,42 @@ class Reduced(Source):
             piece[axis] = -(-piece[axis] // 2)
         out: Array | None = None
         for part in box.tiles(tuple(piece)):
-            fine = self.finer.read(part.scale(self.step).meet(Box.of(self.finer_level.shape)), channels)
+            under = Box.between(np.floor(np.multiply(part.lo, self.step)), np.ceil(np.multiply(part.hi, self.step)))
+            under = under.meet(Box.of(self.finer_level.shape))
+            fine = self.finer.read(under, channels)
             if out is None:
                 out = np.empty((len(channels), *box.shape), fine.dtype)
-            out[:, *part.within(box)] = reduce(fine, (1, *self.step), self.method)
+            out[:, *part.within(box)] = self._shrunk(fine, under, part)
         assert out is not None
         return out
+
+    def _shrunk(self, fine: Array, under: Box, part: Box) -> Array:
+        if all(float(size).is_integer() for size in self.step):
+            return reduce(fine, (1, *map(int, self.step)), self.method)
+        values = fine
+        for axis, size in enumerate(self.step):
+            if size != 1:
+                edges = np.minimum(np.arange(part.lo[axis], part.hi[axis] + 1) * size, self.finer_level.shape[axis])
+                values = _between_edges(values, axis + 1, edges, under.lo[axis], self.method)
+        is_rounded = self.method == "mean" and fine.dtype.kind != "f"
+        return (np.rint(values) if is_rounded else values).astype(fine.dtype)
+
+
+def _between_edges(values: Array, axis: int, edges: Array, start: int, method: str) -> Array:
+    """The mean by area, or the maximum, from each of `edges` to the next, along an axis that begins at `start`.
+
+    The weights come from positions in the whole level, so no voxel depends on the box that it was read in.
+    """
+    first, stop = np.floor(edges[:-1]).astype(np.int64), np.ceil(edges[1:]).astype(np.int64)
+    if method == "max":
+        return reduce_spans(values, first - start, stop - start, axis, np.maximum)
+    shape = [-1 if other == axis else 1 for other in range(values.ndim)]
+    mean: Any = 0
+    for tap in range(int((stop - first).max())):
+        covered = np.minimum(first + tap + 1, edges[1:]) - np.maximum(first + tap, edges[:-1])
+        weights = np.maximum(covered, 0) / np.diff(edges)
+        mean = mean + values.take(np.minimum(first + tap, stop - 1) - start, axis) * weights.reshape(shape)
+    return np.asarray(mean)
 
 
 def reduce(voxels: Array, step: Shape, method: str) -> Array:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from cascade_dask.errors import (
     CascadeWarning,
@@ -19,10 +19,12 @@ from cascade_dask.errors import (
 )
 from cascade_dask.image import Image
 from cascade_dask.jobs.listing import named_images
-from cascade_dask.jobs.runner import Runner
+from cascade_dask.jobs.own_mask import require_one_mask
+from cascade_dask.jobs.runner import Member, Runner
 from cascade_dask.jobs.single import Request
 from cascade_dask.planning.cascade import Cascade
 from cascade_dask.readers import open_image
+from cascade_dask.readers.opening import Opening
 from cascade_dask.recipe import as_cascade
 from cascade_dask.report.write import report_after_run
 from cascade_dask.results import names, summary
@@ -55,6 +57,7 @@ def run_cohort(
     overwrite: bool = False,
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
+    **opening: Unpack[Opening],
 ) -> Cohort:
     """Run `cascade` on each of `images`: a list, a pattern, a mapping from names, or a table with the column `image`.
 
@@ -64,9 +67,12 @@ def run_cohort(
     """
     started, named, folder = time.monotonic(), named_images(images), Folder.of(out, storage_options)
     cascade = as_cascade(cascade)
+    if any(entry.mask for entry in named.values()):
+        require_one_mask(cascade)
     request = Request(cascade.audited(audit), recall, region, None, max_blocks)
     identity = {"cohort": True, **summary.recipe_identity(cascade), "region": repr(region), "recall": recall}
-    paths = [os.fspath(image) for image, _ in named.values() if isinstance(image, str | os.PathLike)]
+    listed = [item for entry in named.values() for item in (entry.source, entry.mask)]
+    paths = [os.fspath(item) for item in listed if isinstance(item, str | os.PathLike)]
     with ExitStack() as stack:
         held = stack.enter_context(claim(folder, identity, paths, overwrite))
         shown = stack.enter_context(open_progress(progress))
@@ -81,9 +87,12 @@ def run_cohort(
             return pool
 
         runner = Runner(request, held, pool_for)
-        openers = {name: partial(opener, source, **options) for name, (source, options) in named.items()}
-        done = runner.run_all(openers, shown, overall)
-        rows = [done[name] | {"location": _where(source)} for name, (source, _) in named.items()]
+        members = {
+            name: Member(partial(opener, entry.source, **{**opening, **entry.options}), entry.mask)
+            for name, entry in named.items()
+        }
+        done = runner.run_all(members, shown, overall)
+        rows = [done[name] | {"location": _where(entry.source)} for name, entry in named.items()]
         if len(runner.bad_input) == len(rows):
             raise InputError(f"no image could be run. {rows[0]['image']}: {rows[0]['error']}")
         cohort = Cohort(folder, rows)

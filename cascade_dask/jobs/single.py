@@ -6,25 +6,25 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from cascade_dask import checks
-from cascade_dask.detectors import Function, Torch
+from cascade_dask.detectors import Torch
 from cascade_dask.errors import InputError, RunError, blame
 from cascade_dask.image import Image
-from cascade_dask.jobs.recheck import recheck
 from cascade_dask.planning.binding import bind
 from cascade_dask.planning.cascade import Cascade
 from cascade_dask.planning.region import parse_region
 from cascade_dask.readers import open_image
+from cascade_dask.readers.opening import Opening
 from cascade_dask.report.write import report_after_run
 from cascade_dask.results import names, summary
 from cascade_dask.results.claim import Claim, claim
 from cascade_dask.results.folder import Folder
 from cascade_dask.results.result import Result
-from cascade_dask.results.stamp import stamp
+from cascade_dask.runtime.changes import ImageCheck
 from cascade_dask.runtime.driver import Run
 from cascade_dask.runtime.launch import open_pool
 from cascade_dask.runtime.preflight import Preflight
@@ -54,6 +54,7 @@ def run(
     overwrite: bool = False,
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
+    **opening: Unpack[Opening],
 ) -> Result:
     """Run a cascade or a recipe on anything that `open_image` takes, into the folder `out`. Run it again to resume.
 
@@ -63,9 +64,9 @@ def run(
     `device` is "auto", "cpu" or "cuda". `region` is in level-0 voxels, as "z=0:64,y=0:2048" or {"z": (0, 64)}; the
     objects that touch it are reported whole. `until` stops after the gate of that index, with the next stage's
     mask written. `max_blocks` fails the run, resumably, if a stage needs more. `overwrite` replaces a run in `out`.
-    `storage_options` are those of `out`.
+    `storage_options` are those of `out`. `axes`, `channel`, `time`, `series` and `voxel_size` are as in `open_image`.
     """
-    session = Session.checked(open_image(image), cascade, device)
+    session = Session.checked(open_image(image, **opening), cascade, device)
     request = Request(session.cascade.audited(audit), recall, region, until, max_blocks, overwrite)
     with open_progress(progress) as shown:
         folder = Folder.of(out, storage_options)
@@ -103,30 +104,28 @@ class Request:
         box = parse_region(self.region, image)
         identity = summary.identity(self._identity, image, box) | {"recall": self.recall}
         inputs = summary.inputs(self.cascade, image)
-        # A detector's own file is known by its content.
-        written = stamp([path for path in inputs if path in image.location or os.path.isdir(path)])
         with (
             claim(folder, identity, inputs, self.overwrite) as held,
             pool() as workers,
             blame(f"the run in {folder} failed", RunError),
             Reported(progress, held) as shown,
         ):
-            again = dataclasses.replace(self, until=None, overwrite=True)
-            recheck(held, written, lambda aside: again.run(image, aside, progress, lambda: nullcontext(workers)))
             workers.on_note = shown.note
             workers.use(image, self.cascade)
             workers.require_reach(folder, stages[0], box)
-            # What a probe found of the user's own model holds for every image of the same kind.
-            is_probed = isinstance(self.cascade.stages[-1].model, Function | Torch)
+            image_check = ImageCheck(workers, held, shown)
+            image_check.require_same()
+            # What a probe found of the user's own network holds for every image of the same kind.
+            is_probed = isinstance(self.cascade.stages[-1].model, Torch)
             kind = image.axes, image.dtype, len(stages[-1].channels)
-            attempt = Run(workers, held, box, shown, started, written, self.max_blocks, self._found.get(kind))
+            attempt = Run(workers, held, box, shown, started, image_check, self.max_blocks, self._found.get(kind))
             if self.recall is not None:
                 _calibrate(attempt, self.recall)
             attempt.go(self.until)
             result = Result(folder, image)
             if held.has_begun and result.finished:
                 _report(result, held)
-            if is_probed and held.has_begun and not attempt.preflight.findings[-1].untried:
+            if is_probed and held.has_begun and not attempt.preflight.findings[-1].doubtful:
                 self._found.setdefault(kind, attempt.preflight.findings[-1])
         return result
 
@@ -158,7 +157,7 @@ def _calibrate(attempt: Run, recall: float) -> None:
     image, cascade = pool.session.image, pool.session.cascade
     saved = None if held.is_new else held.folder.read_json(names.CALIBRATION)
     if saved is None:
-        study = Study(pool, held, attempt.region, recall, attempt.progress)
+        study = Study(pool, held, attempt.region, recall, attempt.progress, attempt.image_check.begin)
         saved = {"decision": study.decide(), "fine": dataclasses.asdict(study.finding)}
         held.folder.write_json(names.CALIBRATION, saved)
         attempt.is_checked = True

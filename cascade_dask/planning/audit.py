@@ -38,7 +38,8 @@ class Recall(NamedTuple):
 
 
 def budget(share: float, blocks_run: int) -> int:
-    return max(math.ceil(share * blocks_run), FEWEST_BLOCKS)
+    """How many blocks an audit samples. A gate that flagged nothing must not stop it from being enlarged."""
+    return max(math.ceil(share * max(blocks_run, 1)), FEWEST_BLOCKS)
 
 
 def draw(
@@ -107,7 +108,7 @@ def recall(found: int, seen: int, weights: Array, held: Array, crowding: float) 
     def quantile(level: float, mean: float, variance: float) -> float:
         return float(gammaincinv(mean**2 / variance, level) * variance / mean) if mean > 0 else 0.0
 
-    heaviest, known = float(weights.max(initial=1)), float(held.sum())
+    heaviest, known = float(weights.max(initial=1)), round(float(held.sum()), 6)
     lump = max(1.0, crowding, float(held @ held) / known if known else 0.0)
     mean, variance = float((weights - 1) @ held), float((weights * (weights - 1)) @ held**2)
     most = quantile(1 - _TAIL, mean + (heaviest - 1) * lump, variance + heaviest * (heaviest - 1) * lump**2)

@@ -14,8 +14,8 @@ from cascade_dask.geometry import Level, Shape
 from cascade_dask.image import Image
 from cascade_dask.planning.cascade import Cascade, Stage
 
-# A level named by its voxel size may be this much coarser than asked: scanners write 0.503 for 0.5.
-_NEAR = 1.15
+# A level named by its voxel size may be this much coarser or finer than asked: scanners write 0.503 for 0.5.
+NEAR = 1.15
 _SAME_BOX = 0.5
 _LEAST_DIAMETER = 2
 
@@ -25,7 +25,8 @@ class Bound:
     """Tuples have an entry for each axis of the image. None is what the user left to be found.
 
     `split` is the objects' diameter, and 0 on axes that they do not extend along. `same_box` is given for a stage
-    of boxes: two blocks' boxes can be one object if their intersection over union is above it.
+    of boxes: two blocks' boxes can be one object if their intersection over union is above it. With a `step`, the
+    stage's `level` is computed from level `level_index` by shrinking it that much.
     """
 
     index: int
@@ -43,6 +44,7 @@ class Bound:
     align: Shape | None
     split: tuple[float, ...] | None = None
     same_box: float | None = None
+    step: tuple[float, ...] | None = None
 
     @property
     def finds_boxes(self) -> bool:
@@ -69,17 +71,22 @@ def bind(cascade: Cascade, image: Image) -> list[Bound]:
     for index, stage in enumerate(cascade.stages):
         with in_stage(index):
             bound.append(_bind(index, stage, image, joined, cascade.connectivity or joined))
-            if index and bound[-1].level_index > bound[-2].level_index and cascade.stages[index - 1].model.reads_voxels:
+            if index and cascade.stages[index - 1].model.reads_voxels and _rank(bound[-1]) > _rank(bound[-2]):
                 raise InputError(
-                    f"level {bound[-1].level_index} is coarser than the stage before it, at level "
-                    f"{bound[-2].level_index}. List the stages from coarse to fine."
+                    f"level {stage.level!r} is coarser than the stage before it, at level "
+                    f"{cascade.stages[index - 1].level!r}. List the stages from coarse to fine."
                 )
     return bound
 
 
+def _rank(stage: Bound) -> tuple[int, float]:
+    return stage.level_index, stage.level.factors[-1]
+
+
 def _bind(index: int, stage: Stage, image: Image, joined: int, connectivity: int) -> Bound:
     number = _level_index(stage.level, image)
-    level, same_box = image.level(number), None
+    step = _step(stage.level, image, number) if stage.model.reads_voxels else None
+    level, same_box = image.level(number, step), None
     if stage.model.finds_boxes:
         ndim = min(getattr(stage.model, "ndim", None) or 3, len(image.spatial_axes))
         if ndim > joined:
@@ -113,6 +120,7 @@ def _bind(index: int, stage: Stage, image: Image, joined: int, connectivity: int
         sizes("align", 1),
         None if stage.split is None else _diameter(stage.split, image, level, joined),
         same_box,
+        step,
     )
 
 
@@ -137,10 +145,30 @@ def _level_index(level: int | str, image: Image) -> int:
     sizes = [item.voxel_size[-1] for item in image.ladder() if item.voxel_size]
     if not sizes:
         raise units.no_voxel_size("level", level)
-    fine = [size for size in sizes if size <= wanted * _NEAR]
+    fine = [size for size in sizes if size <= wanted * NEAR]
     if not fine:
         raise InputError(f"level is {level!r}, but the image's finest pixels are {sizes[0]:g} um. Use level 0.")
     return sizes.index(max(fine))
+
+
+def _step(level: int | str, image: Image, index: int) -> tuple[float, ...] | None:
+    """How much level `index` must shrink along each axis to have pixels of the size `level`; None if it has them."""
+    finer = image.level(index)
+    if not isinstance(level, str) or finer.voxel_size is None or index == len(image.ladder()) - 1:
+        return None
+    wanted = units.length_um("level", level)
+    ratio = wanted / finer.voxel_size[-1]
+    if ratio <= NEAR:
+        return None
+    # Whole voxels are averaged where that is near enough, since it is faster and blurs less.
+    across = round(ratio) if 1 / NEAR <= round(ratio) / ratio <= NEAR else ratio
+    step = []
+    for name, size, length in zip(image.axes, finer.voxel_size, finer.shape, strict=True):
+        if name == "t" or length == 1:
+            step.append(1.0)
+        else:
+            step.append(float(max(round(wanted / size), 1) if name == "z" else across))
+    return tuple(step)
 
 
 def _min_size(size: int | str, level: Level, joined: int) -> int:

@@ -13,6 +13,8 @@ from cascade_dask.errors import InputError
 
 Size = int | Sequence[int]
 CASCADE_KEYS = ("connectivity", "rule", "per_plane", "audit", "seed")
+_LONGEST = 2**31
+_MOST_VOXELS = 2**60
 
 
 class _Unset(float):
@@ -63,7 +65,9 @@ class Stage:
         for key, low in (("block", 1), ("halo", 0), ("align", 1), ("margin", 0)):
             if (value := getattr(self, key)) is not None:
                 items = checks.listed(value)
-                sizes = [_count_or_size(key, n) if key == "margin" else checks.whole(key, n, low) for n in items]
+                sizes = [
+                    _count_or_size(key, n) if key == "margin" else checks.whole(key, n, low, _LONGEST) for n in items
+                ]
                 clean[key] = sizes[0] if len(sizes) == 1 else tuple(sizes)
         if self.split is not None:
             if detector.finds_boxes:
@@ -140,8 +144,9 @@ class Cascade:
         return [i for i, gate in enumerate(self.stages[:-1]) if isinstance(gate.model, Mask) and gate.model.restrict]
 
     def dense(self) -> Cascade:
-        """The last stage alone, which runs on every block."""
-        return dataclasses.replace(self, stages=self.stages[-1:], rule="footprint", calibration=None)
+        """The last stage without its gates. A mask that restricts says what to count, so it stays."""
+        masks = [dataclasses.replace(self.stages[index], accept=None) for index in self.restricting]
+        return dataclasses.replace(self, stages=[*masks, self.stages[-1]], rule="footprint", calibration=None)
 
     def audited(self, share: float | None) -> Cascade:
         """This cascade with another `audit`, if one is given."""
@@ -156,7 +161,7 @@ class Cascade:
 
 def _count_or_size(key: str, value: Any) -> int | str:
     if not isinstance(value, str):
-        return checks.whole(key, value)
+        return checks.whole(key, value, 0, _MOST_VOXELS)
     (units.quantity if key == "min_size" else units.length_um)(key, value)
     return value
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from cascade_dask.geometry import Ints, by_value
+from cascade_dask.image import Array
 from cascade_dask.planning.blocks import BlockSet
 from cascade_dask.planning.groups import running_order
 from cascade_dask.planning.layout import StagePlan
@@ -25,7 +27,7 @@ class Part(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """A block outside the region, where only what touches `seeds` (rows of start and stop) is followed.
+    """A block outside the region or the sample, where only what touches `seeds` (rows of start and stop) is followed.
 
     `record` holds its runs, if it has run before.
     """
@@ -37,8 +39,11 @@ class Visit(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
+    """Blocks for one task. With `by_seeds`, it reports the seeds of every block that an object reaches."""
+
     parts: list[Part]
     visits: list[Visit]
+    by_seeds: bool = False
 
     def __len__(self) -> int:
         return sum(part.bits.bit_count() for part in self.parts) + len(self.visits)
@@ -57,11 +62,14 @@ class Outcome:
 class Frontier:
     """Hands out each block once. The blocks run in the end do not depend on the order or the size of jobs.
 
-    Unless it `follows`, the blocks that objects reach only gather in `beyond`.
+    Unless it `follows`, the blocks that objects reach only gather in `beyond`. Given `examined`, the blocks of the
+    run that it audits, `flagged` is a sample: only the objects in it are followed, to their ends.
     """
 
-    def __init__(self, plan: StagePlan, flagged: BlockSet, follows: bool) -> None:
+    def __init__(self, plan: StagePlan, flagged: BlockSet, follows: bool, examined: BlockSet | None = None) -> None:
         self.plan, self.follows = plan, follows
+        self._flagged = flagged
+        self._examined = examined
         self.beyond = BlockSet(plan.tiling)
         self.done = BlockSet(plan.tiling)
         self.finished = 0
@@ -71,9 +79,9 @@ class Frontier:
         self._ready = OrderedDict((group, flagged.bits[group]) for group in order)
         self._held: dict[int, int] = {}  # For each group that a job is following in, what waits for that job.
         self._busy: dict[int, int] = {}
-        self._seeds: dict[int, set[tuple[int, int]]] = {}
+        self._seen: dict[int, Ints] = {}  # For each visited block, the starts of all the seeds that it has had.
         self._records: dict[int, str] = {}
-        self._stale: dict[int, None] = {}
+        self._seeds: dict[int, list[Ints]] = {}  # Those that wait for its next visit.
         self._visiting: set[int] = set()
 
     @property
@@ -102,12 +110,10 @@ class Frontier:
             limit -= taken.bit_count()
             self.waiting -= taken.bit_count()
             self.running += taken.bit_count()
-        blocks = [block for block in self._stale if block not in self._visiting][: max(limit, 0)]
-        for block in blocks:
-            del self._stale[block]
+        blocks = list(islice((block for block in self._seeds if block not in self._visiting), max(limit, 0)))
         self._visiting.update(blocks)
-        visits = [Visit(block, np.array(sorted(self._seeds[block])), self._records.get(block)) for block in blocks]
-        return Job(parts, visits) if parts or visits else None
+        visits = [Visit(block, np.concatenate(self._seeds.pop(block)), self._records.get(block)) for block in blocks]
+        return Job(parts, visits, self._examined is not None) if parts or visits else None
 
     def finish(self, outcome: Outcome, job: Job | None = None) -> None:
         """Take in what `job` did, or with no job, what an earlier attempt did."""
@@ -127,23 +133,32 @@ class Frontier:
             wanted[part.group] = wanted.get(part.group, 0) | part.bits | held
         for group, bits in wanted.items():
             self._want(group, bits)
-        if self.follows and self.plan.area is not None:
-            self._sow(outcome, job)
+        if self.follows and (self.plan.area is not None or self._examined is not None):
+            self._add_seeds(outcome, job)
 
     def add(self, blocks: BlockSet) -> None:
         for group, bits in blocks.bits.items():
             self._want(group, bits)
 
-    def _sow(self, outcome: Outcome, job: Job | None) -> None:
+    def _add_seeds(self, outcome: Outcome, job: Job | None) -> None:
         self._visiting.difference_update(visit.block for visit in (job.visits if job else ()))
         ids = outcome.ran.ids()
-        outside = ids[~self.plan.home.holds(self.plan.tiling.blocks.indices(ids))]
-        self._records.update(dict.fromkeys(outside.tolist(), outcome.record))
-        for block, rows in by_value(outcome.seeds[:, 0]):
-            known = self._seeds.setdefault(block, set())
-            if fresh := {(start, stop) for start, stop in outcome.seeds[rows, 1:].tolist()} - known:
-                known |= fresh
-                self._stale[block] = None
+        self._records.update(dict.fromkeys(ids[self._needs_visits(ids)].tolist(), outcome.record))
+        seeds = outcome.seeds[self._needs_visits(outcome.seeds[:, 0])]
+        for block, rows in by_value(seeds[:, 0]):
+            seen = self._seen.get(block, np.empty(0, np.int64))
+            fresh = rows[~np.isin(seeds[rows, 1], seen)]
+            if len(fresh):
+                self._seen[block] = np.union1d(seen, seeds[fresh, 1])
+                self._seeds.setdefault(block, []).append(seeds[fresh, 1:])
+
+    def _needs_visits(self, blocks: Ints) -> Array:
+        """Which blocks do not have all their objects followed anyway."""
+        in_region = self.plan.home.holds(self.plan.tiling.blocks.indices(blocks))
+        if self._examined is None:
+            return ~in_region
+        # Outside the region, the run followed only its own objects, so a missed one can pass through its blocks.
+        return ~self._flagged.holds(blocks) & ~(in_region & self._examined.holds(blocks))
 
     def _want(self, group: int, bits: int) -> None:
         queue = self._held if group in self._held else self._ready

@@ -23,18 +23,22 @@ class Hints(NamedTuple):
     `near` are the blocks that came nearest to being flagged, the nearest first, with their `near_scores`. `sure` has
     a row of block, gate voxels and the gate voxels that it has in all, for each part of a block that lies wholly
     above `accept`.
+
+    `faces` is of the stage's own blocks. It has a row of face and checksum for each face whose two blocks have not
+    reported the same foreground on it. Their checksums have opposite signs, so those that agree cancel.
     """
 
     near: Ints = _NONE
     near_scores: Array = np.empty(0)
     sure: Ints = np.empty((0, 3), np.int64)
+    faces: Ints = np.empty((0, 2), np.int64)
 
     @classmethod
     def join(cls, parts: list[Hints]) -> Hints:
-        near, scores, sure = map(np.concatenate, zip(cls(), *parts, strict=True))
+        near, scores, sure, faces = map(np.concatenate, zip(cls(), *parts, strict=True))
         order = np.lexsort((shuffled(near), -scores))
         best = order[np.sort(np.unique(near[order], return_index=True)[1])][:_NEAR_BLOCKS]
-        return cls(near[best], scores[best], sure)
+        return cls(near[best], scores[best], sure, _uncancelled(faces))
 
     @classmethod
     def of_scores(cls, plan: StagePlan, scores: Array, box: Box, peak: float) -> Hints | None:
@@ -63,6 +67,14 @@ class Hints(NamedTuple):
         """The blocks all of whose parts are sure."""
         blocks, first, member = np.unique(self.sure[:, 0], return_index=True, return_inverse=True)
         return np.asarray(blocks[np.bincount(member, self.sure[:, 1]) == self.sure[first, 2]])
+
+
+def _uncancelled(faces: Ints) -> Ints:
+    ids, checksums = faces.T
+    ids, member = np.unique(ids, return_inverse=True)
+    totals = np.zeros(len(ids), np.int64)
+    np.add.at(totals, member, checksums)
+    return np.asarray(np.stack([ids, totals], axis=1)[totals != 0])
 
 
 def shuffled(ids: Ints) -> Array:

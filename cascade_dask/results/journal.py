@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import time
 import uuid
 import zipfile
@@ -18,6 +19,11 @@ from cascade_dask.planning.blocks import BlockSet, Tiling
 from cascade_dask.planning.frontier import Outcome
 from cascade_dask.planning.hints import Hints
 from cascade_dask.results.folder import Folder, to_json
+from cascade_dask.results.read_log import ReadLog
+
+_RECORD = re.compile(r"[\w-]+\.\d{20}-[0-9a-f]{8}\.npz")
+DAMAGE = (zipfile.BadZipFile, EOFError, ValueError)
+"""What reading a file of arrays raises if it was cut short, as by a power cut."""
 
 
 class Witness(NamedTuple):
@@ -82,9 +88,15 @@ class Journal:
 
     def records(self, label: str | None) -> list[str]:
         """The records with one label, or all of them."""
-        return [name for name in self.folder.names(self.path("scan")) if label in (None, name.split(".")[0])]
+        found = (name for name in self.folder.names(self.path("scan")) if _RECORD.fullmatch(name))
+        return [name for name in found if label in (None, name.split(".")[0])]
 
-    def write_record(self, report: Report, runs: Runs) -> None:
+    def all_records(self) -> list[str]:
+        """The paths in the folder of the records of all parts of this journal."""
+        parts = (self.part(name) for name in self.folder.names(self.name) if "." not in name)
+        return [part.path(f"scan/{record}") for part in parts for record in part.records(None)]
+
+    def write_record(self, report: Report, runs: Runs, reads: ReadLog) -> None:
         outcome = report.outcome
         notes = {"witness": report.witness, "seconds": report.seconds, "clock": report.clock}
         arrays: dict[str, Any] = {
@@ -93,14 +105,14 @@ class Journal:
             "seeds": outcome.seeds,
         }
         arrays |= {"sizes": report.sizes, **report.hints._asdict(), "notes": np.array(to_json(notes).encode())}
-        self.folder.write_arrays(self.path(f"scan/{outcome.record}"), arrays | runs._asdict())
+        self.folder.write_arrays(self.path(f"scan/{outcome.record}"), arrays | runs._asdict() | reads.arrays())
 
     def read_report(self, record: str, tiling: Tiling) -> Report | None:
         """None if the record was damaged, as by a power cut; its blocks then run again."""
         try:
             with self.folder.arrays(self.path(f"scan/{record}")) as file:
                 saved = dict(file)
-        except (zipfile.BadZipFile, EOFError, ValueError):
+        except DAMAGE:
             return None
         notes = json.loads(saved["notes"].item())
         ran, reached = (BlockSet.unpacked(tiling, saved[key]) for key in ("ran", "reached"))

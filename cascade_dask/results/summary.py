@@ -36,8 +36,8 @@ def identity(recipe: dict[str, Any], image: Image, region: Box | None) -> dict[s
 def inputs(cascade: Cascade, image: Image) -> list[str]:
     """The files and folders that a run reads."""
     paths = (getattr(stage.model, "path", None) for stage in cascade.stages)
-    named = [path.location if isinstance(path, Image) else path for path in paths]
-    return [*image.location.split(" + "), *(path for path in named if isinstance(path, str))]
+    named = [item for path in paths for item in (path.paths if isinstance(path, Image) else [path])]
+    return [*image.paths, *(path for path in named if isinstance(path, str))]
 
 
 def summary(
@@ -51,14 +51,20 @@ def summary(
 ) -> dict[str, Any]:
     recipe, stages = shown_recipe(cascade.settings()), []
     for plan, end, settings in zip(plans, ends, recipe["stage"], strict=True):
-        shape = {"level": plan.bound.level_index, "block": plan.tiling.blocks.cell}
+        shape: dict[str, Any] = {"level": plan.bound.level_index, "block": plan.tiling.blocks.cell}
         shape |= {"halo": plan.window.halo, "align": plan.window.align}
-        settings |= {**shape, "min_size": plan.bound.min_size} | ({"margin": plan.bound.margin} if plan.is_gate else {})
+        # No index names a level that was computed between two others.
+        level = {} if plan.bound.step is None else {"level": settings["level"]}
+        settings |= {**shape, **level, "min_size": plan.bound.min_size} | (
+            {"margin": plan.bound.margin} if plan.is_gate else {}
+        )
         kind = {
             "channels": plan.bound.channels,
             "boxes": plan.bound.finds_boxes,
             "object_axes": plan.bound.raster.joined,
         }
+        if plan.bound.step is not None:
+            shape["step"] = plan.bound.step
         stages.append({**shape, **kind, "blocks_total": plan.tiling.blocks.count, **end})
     return {
         "format_version": FORMAT_VERSION,

@@ -15,6 +15,8 @@ from cascade_dask.results import names
 from cascade_dask.results.claim import Claim
 from cascade_dask.results.coverage import Coverage
 from cascade_dask.results.masks import Reason, write_mask
+from cascade_dask.results.table import write_part
+from cascade_dask.results.table_reading import part_names, read_batches, take_rows
 from cascade_dask.runtime.merge import Tree
 from cascade_dask.runtime.progress import Progress
 from cascade_dask.runtime.stage import Scanned, testify
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Audit:
-    """Making one runs its `share` of the last stage's work, and writes to the journal only.
+    """The last stage's run on a sample of the blocks that it skipped, `share` as many as it ran.
 
     Following leaves no object half in the examined blocks, so every object found here was missed. Boxes are not
     followed, and the tree leaves out those that meet an examined block.
@@ -33,32 +35,48 @@ class Audit:
     def __init__(
         self, pool: Pool, plan: StagePlan, held: Claim, coverage: Coverage, share: float, progress: Progress
     ) -> None:
-        self.pool, self.plan, self.coverage, self.progress = pool, plan, coverage, progress
+        self.pool, self.plan, self.claim, self.coverage, self.progress = pool, plan, held, coverage, progress
         self._started, self._seed = time.monotonic(), pool.session.cascade.seed
-        count, covered = audit.budget(share, coverage.work), coverage.covered()
-        self.sample = audit.draw(plan, covered, coverage.near, count, self._seed, coverage.within)
-        progress.start("audit")
-        journal = held.journal.part(f"audit-{count}")
-        self.scanned = Scanned(pool, plan, journal, BlockSet(plan.tiling), apart_from=covered)
-        self.is_whole = self.scanned.explore(BlockSet.of(plan.tiling, self.sample.blocks), "sample", progress)
-        self.missed = Tree(pool, self.scanned, held)
-        self.accepted = self._check_accepted(count) if coverage.filled else {}
+        self._count = audit.budget(share, coverage.work)
+        self._covered = coverage.covered()
+        self.sample = audit.draw(plan, self._covered, coverage.near, self._count, self._seed, coverage.within)
+        self.journal = held.journal.part(f"audit-{self._count}")
+
+    def run(self, max_blocks: int | None) -> None:
+        """Run the sample, and at most `max_blocks` more to close its objects. This writes to the journal only."""
+        self.progress.start("audit")
+        sample = BlockSet.of(self.plan.tiling, self.sample.blocks)
+        limit = None if max_blocks is None else max_blocks + len(sample)
+        self.scanned = Scanned(self.pool, self.plan, self.journal, sample, apart_from=self._covered, max_blocks=limit)
+        self.scanned.resume()
+        self.scanned.run(self.progress)
+        tree = Tree(self.pool, self.scanned, self.claim)
+        members = tree.members(tree.write_table(self._all_objects))
+        # The blocks that an object was followed into hold parts of others, which were not followed.
+        self.missed = np.unique(members[np.isin(members[:, 0], self.sample.blocks), 1])
+        self.members = members[np.isin(members[:, 1], self.missed)]
+        self.accepted = self._check_accepted(self._count) if self.coverage.filled else {}
+
+    @property
+    def _all_objects(self) -> str:
+        return self.journal.path("objects.parquet")
 
     def write(self) -> dict[str, Any]:
         """Write the missed objects and the last stage's mask. Gives the summary's `audit`."""
-        plan, sample, missed, coverage = self.plan, self.sample, self.missed, self.coverage
-        members = missed.members(missed.write_table(names.AUDIT))
-        blocks = coverage.blocks | {Reason.AUDITED: self.scanned.examined}
-        write_mask(missed.claim.folder, self.pool.session.image, plan, blocks)
+        plan, sample, members, coverage = self.plan, self.sample, self.members, self.coverage
+        missed = len(self.missed)
+        self._write_missed()
+        audited = self.scanned.examined - self._covered
+        write_mask(self.claim.folder, self.pool.session.image, plan, coverage.blocks | {Reason.AUDITED: audited})
         held = audit.shares(sample.blocks, members[audit.asked(plan, coverage.within, members[:, 0])])
-        bounds = audit.recall(coverage.objects, missed.objects, sample.weights, held, coverage.crowding)
-        self.progress.finish(f"{len(sample.blocks):,} skipped blocks, {missed.objects:,} missed objects")
+        bounds = audit.recall(coverage.objects, missed, sample.weights, held, coverage.crowding)
+        self.progress.finish(f"{len(sample.blocks):,} skipped blocks, {missed:,} missed objects")
         return {
             "blocks": len(sample.blocks),
             "blocks_followed": len(self.scanned.examined) - len(sample.blocks),
             "blocks_skipped": sample.skipped,
             "objects": coverage.objects,
-            "missed_objects": missed.objects,
+            "missed_objects": missed,
             "missed_estimate": round(bounds.missed, 1),
             "recall": bounds.estimate,
             "recall_low": bounds.low,
@@ -67,6 +85,15 @@ class Audit:
             **self.accepted,
             "seconds": round(time.monotonic() - self._started, 3),
         }
+
+    def _write_missed(self) -> None:
+        folder = self.claim.folder
+        self.claim.confirm()
+        folder.remove(names.AUDIT)
+        for number, rows in enumerate(read_batches(folder, part_names(folder, self._all_objects))):
+            rows = take_rows(rows, np.isin(rows["id"], self.missed))
+            rows["id"] = np.searchsorted(self.missed, rows["id"]) + 1
+            write_part(folder, names.AUDIT, number, rows)
 
     def _notes(self, bounds: audit.Recall) -> list[str]:
         sample, coverage, notes = self.sample, self.coverage, []
@@ -80,8 +107,6 @@ class Audit:
                 f"About {needed:,} (audit = {share:g}) would narrow it to {audit.WIDE:g}. To run only those, repeat "
                 f"the command with --audit {share:g}."
             )
-        if not self.is_whole:
-            notes.append("Some missed objects were too large to follow to their ends, so their rows are cut.")
         return notes
 
     def _check_accepted(self, count: int) -> dict[str, Any]:

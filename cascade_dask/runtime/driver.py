@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
 from cascade_dask.planning.blocks import BlockSet
 from cascade_dask.planning.hints import shuffled
@@ -18,6 +19,7 @@ from cascade_dask.results.coverage import Coverage
 from cascade_dask.results.journal import Handover, Journal, Witness
 from cascade_dask.results.masks import Reason, write_mask
 from cascade_dask.runtime.audit import Audit, would_grow
+from cascade_dask.runtime.changes import ImageCheck
 from cascade_dask.runtime.merge import Tree
 from cascade_dask.runtime.preflight import Preflight
 from cascade_dask.runtime.probe import Finding
@@ -40,7 +42,7 @@ def last_journal(held: Claim) -> Journal:
 class Run:
     """One attempt at the run of the pool's session.
 
-    `stamp` is that of its input files. After calibration, `fine` is what it found of the last stage. If this
+    After calibration, `fine` is what it found of the last stage. If this
     attempt ran the calibration, `is_checked` says that the blocks which that left in the journal are current.
     """
 
@@ -49,7 +51,7 @@ class Run:
     region: Box | None
     progress: Progress
     started: float
-    stamp: str
+    image_check: ImageCheck
     max_blocks: int | None = None
     fine: Finding | None = None
     is_checked: bool = False
@@ -62,19 +64,17 @@ class Run:
             self._revisit(done)
             return
         handover = self._prepare()
-        for index in range(len(self.preflight.stages) - 1):
+        gates = len(self.preflight.stages) - 1
+        for index in range(gates if until is None else min(until + 1, gates)):
             handover = self._gate(index, handover)
-            if index == until:
-                flagged = handover.flagged
-                self._write_mask(self.preflight.plans[index + 1], {Reason.FLAGGED: flagged})
-                counts = {"blocks_flagged": len(flagged), "blocks_total": flagged.tiling.blocks.count}
-                folder.write_json(names.STOP, {"stage": index + 1, "mask": names.mask(index + 1), **counts})
-                self.progress.start(f"before stage {index + 1}, as until (--until) asked")
-                return
+        if until is not None:
+            self._stop(len(self._ends), handover.flagged)
+            return
         audit = self._last(handover)
+        self.image_check.finish()
         self.claim.confirm()
         witnesses = [end.pop("witnesses") for end in self._ends]
-        saved = {"findings": self.preflight.saved(), "blocks": witnesses, "stamp": self.stamp}
+        saved = {"findings": self.preflight.saved(), "blocks": witnesses}
         folder.write_json(names.WITNESSES, saved)
         session, seconds = self.pool.session, self._earlier_seconds + time.monotonic() - self.started
         more = {"audit": audit, "calibration": session.cascade.calibration, "warnings": self.preflight.warnings}
@@ -82,6 +82,13 @@ class Run:
         content = summary.summary(session.cascade, session.image, plans, self._ends, self.region, seconds, more)
         folder.write_json(names.SUMMARY, content)
         folder.remove(names.JOURNAL)
+
+    def _stop(self, index: int, flagged: BlockSet) -> None:
+        """Stop before a stage, with its mask written. It is the first if calibration has chosen no gate."""
+        self._write_mask(self.preflight.plans[index], {Reason.FLAGGED: flagged})
+        counts = {"blocks_flagged": len(flagged), "blocks_total": flagged.tiling.blocks.count}
+        self.claim.folder.write_json(names.STOP, {"stage": index, "mask": names.mask(index), **counts})
+        self.progress.start(f"before stage {index}, as until (--until) asked")
 
     @property
     def _set_aside(self) -> str:
@@ -91,7 +98,11 @@ class Run:
     def _revisit(self, done: dict[str, Any]) -> None:
         """Confirm that a finished run is this one, and enlarge its audit if that is asked for."""
         folder, share = self.claim.folder, self.pool.session.cascade.audit_share
-        saved = folder.read_json(names.WITNESSES)
+        if (saved := folder.read_json(names.WITNESSES)) is None:
+            raise InputError(
+                f"{folder} has lost its {names.WITNESSES}, so the detectors cannot be shown to be the same. The "
+                "result still opens. Give a new folder, or overwrite (--overwrite) to replace it."
+            )
         self.preflight = preflight = Preflight.restored(self.pool, self.region, saved["findings"])
         for plan, blocks in zip(preflight.plans, saved["blocks"], strict=True):
             verify(self.pool, plan, (Witness(*block) for block in blocks), str(folder))
@@ -105,6 +116,8 @@ class Run:
             coverage = Coverage.read(folder, plan.tiling)
             self.claim.begin()
             audit = Audit(self.pool, plan.around(coverage.within), self.claim, coverage, share, self.progress)
+            audit.run(self.max_blocks)
+            self.image_check.finish()
             done["recipe"]["audit"] = share
             self.claim.confirm()
             folder.write_json(self._set_aside, done)
@@ -125,16 +138,8 @@ class Run:
         first = self.preflight.plans[0]
         handover = Handover(first_mask(first), BlockSet(first.tiling), np.empty(0, np.int64))
         self.preflight.warn()
-        self.claim.begin()
+        self.image_check.begin()
         self._save_findings()
-        began = self.claim.journal.path("stamp.json")
-        if (before := self.claim.folder.read_json(began)) is None:
-            self.claim.folder.write_json(began, self.stamp)
-        elif before != self.stamp:
-            self.preflight.tell(
-                "The image was written to after this run began, and the blocks finished before that are kept. Unless "
-                "that was only a repair, run again with overwrite (--overwrite)."
-            )
         return handover
 
     def _gate(self, index: int, given: Handover) -> Handover:
@@ -151,9 +156,7 @@ class Run:
             return handover
         scanned, tree = self._objects(index, journal, given)
         if not tree.objects and index in self.pool.session.cascade.restricting:
-            self.preflight.tell(
-                f"stage {index}: the mask marks nothing here, so nothing counts. Check it and its label."
-            )
+            self.preflight.tell(f"stage {index}: the mask marks nothing here, so no object counts.")
         flagged, dropped = tree.flag(after)
         # Objects dropped for their size are the nearest misses of all.
         groups = np.fromiter(dropped.bits, np.int64)
@@ -192,6 +195,8 @@ class Run:
         if index:
             coverage.write(self.claim.folder)
         audit = Audit(self.pool, scanned.plan, self.claim, coverage, share, self.progress) if share else None
+        if audit is not None:
+            audit.run(self.max_blocks)
         self.pool.release_gpus()
         if audit is None:
             self._write_mask(scanned.plan, blocks)

@@ -13,6 +13,7 @@ from cascade_dask.planning.frontier import Job, Outcome, Visit
 from cascade_dask.planning.hints import Hints
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.results.journal import Journal, Report, record_name
+from cascade_dask.results.read_log import ReadLog
 from cascade_dask.runtime.detect import detection_for
 from cascade_dask.runtime.session import Session
 
@@ -35,7 +36,7 @@ def scan(
     with session.scorer(plan.bound) as scorer:
         started = time.perf_counter()
         detection = detection_for(session, plan, scorer)
-        leads = _Leads(plan)
+        leads = _Leads(plan, job.by_seeds)
         claimed = BlockSet(tiling, {part.group: part.claimed for part in job.parts if part.claimed is not None})
         blocks = BlockSet(tiling, {part.group: part.bits for part in job.parts})
         ran, found = BlockSet(tiling), []
@@ -59,15 +60,16 @@ def scan(
         outcome, _sizes(plan, runs), Hints.join(detection.hints), detection.witness, seconds, clock + seconds
     )
     if ran:
-        journal.write_record(report, runs)
+        journal.write_record(report, runs, ReadLog.of(plan.bound, detection.reader.source.reads))
     return report
 
 
 class _Leads:
-    """Where objects go on: blocks of the region to run, and seeds in blocks outside it."""
+    """Where objects go on: blocks of the region to run, and seeds in blocks outside it, or `by_seeds` in any."""
 
-    def __init__(self, plan: StagePlan) -> None:
+    def __init__(self, plan: StagePlan, by_seeds: bool) -> None:
         self.plan = plan
+        self.by_seeds = by_seeds
         self.reached = BlockSet(plan.tiling)
         self.seeds = [np.empty((0, 3), np.int64)]
 
@@ -75,7 +77,7 @@ class _Leads:
         if self.plan.follows and len(start):
             grid = self.plan.tiling.blocks
             run, block = self.plan.bound.raster.reached(start, stop, grid)
-            home = self.plan.home.holds(grid.indices(block))
+            home = np.zeros(len(block), bool) if self.by_seeds else self.plan.home.holds(grid.indices(block))
             self.reached.add(BlockSet.of(self.plan.tiling, np.unique(block[home])))
             self.seeds.append(np.stack([block, start[run], stop[run]], axis=1)[~home])
 

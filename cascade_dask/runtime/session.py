@@ -79,6 +79,7 @@ class Session:
 
     @classmethod
     def checked(cls, image: Image, cascade: Any, device: str) -> Session:
+        device = "cuda" if checks.folded(device) == "gpu" else device
         return cls(image, as_cascade(cascade), checks.choice("device", device, ("auto", "cpu", "cuda")))
 
     @property
@@ -95,7 +96,7 @@ class Session:
         return any(_is_network(stage.model) for stage in self.cascade.stages)
 
     def source(self, stage: Bound) -> Source:
-        return self.image.source(stage.level_index, stage.downsample)
+        return self.image.source(stage.level_index, stage.downsample, stage.step)
 
     def view(self, stage: Bound) -> View:
         return View(self.image, stage.level, stage.channels, open_marked)

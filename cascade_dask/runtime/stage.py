@@ -51,8 +51,9 @@ class Found:
 class Scanned:
     """What is known of a stage's blocks, from its journal and from this attempt.
 
-    Flagged blocks that are also in `filled` become foreground. Given `apart_from`, the blocks to keep out of, it
-    is a side study: it runs only what `explore` asks for. More than `max_blocks` blocks stop the run.
+    Flagged blocks that are also in `filled` become foreground. Given `apart_from`, the blocks that a run has examined,
+    it is that run's audit, and `flagged` its sample. Unless it `follows`, it runs only what `explore` asks for.
+    More than `max_blocks` blocks stop the run.
     """
 
     def __init__(
@@ -65,14 +66,15 @@ class Scanned:
         filled: BlockSet | None = None,
         apart_from: BlockSet | None = None,
         max_blocks: int | None = None,
+        follows: bool = True,
     ) -> None:
         self.pool, self.plan, self.journal, self.max_blocks = pool, plan, journal, max_blocks
         self.filled, self.apart_from = filled or BlockSet(plan.tiling), apart_from or BlockSet(plan.tiling)
         self.gpu = pool.session.cascade.stages[plan.bound.index].model.uses_gpu
-        self.frontier = Frontier(plan, flagged, plan.follows and apart_from is None)
+        self.frontier = Frontier(plan, flagged, plan.follows and follows, apart_from)
         self.found: dict[int, Found] = defaultdict(Found)
         self.sampled = BlockSet(plan.tiling)
-        """The blocks that a side study left in this journal."""
+        """The blocks that calibration left in this journal."""
         self.witnesses: list[Witness] = []
         self.detector_seconds = 0.0
         self.earlier_seconds = 0.0
@@ -122,11 +124,11 @@ class Scanned:
                         self.sampled.add(report.outcome.ran)
         return bool(records)
 
-    def explore(self, blocks: BlockSet, label: str, progress: Progress) -> bool:
-        """Run `blocks` and follow their objects, ring by ring. The result is false if those would take too many."""
+    def explore(self, blocks: BlockSet, label: str, progress: Progress) -> None:
+        """Run `blocks` and follow their objects, ring by ring, for as long as that takes few blocks."""
         allowed = len(self.examined) + _EXPLORED_PER_BLOCK * len(blocks) + _EXPLORED_EXTRA
         for ring in itertools.count():
-            blocks = blocks - self.apart_from - self.examined
+            blocks = blocks - self.examined
             if not blocks or len(self.examined) + len(blocks) > allowed:
                 break
             self._label = f"{label}-{ring}"
@@ -135,7 +137,6 @@ class Scanned:
                 verify(self.pool, self.plan, self.witnesses, str(self.journal.folder))
             self.run(progress)
             blocks, self.frontier.beyond = self.frontier.beyond, BlockSet(self.plan.tiling)
-        return not blocks
 
     def run(self, progress: Progress) -> None:
         frontier = self.frontier
@@ -210,7 +211,7 @@ def testify(session: Session, plan: StagePlan, block: int) -> Witness:
 
 
 def verify(pool: Pool, plan: StagePlan, witnesses: Iterable[Witness], folder: str) -> None:
-    """Run finished blocks again. A run's identity cannot see changed voxels, or what a function calls."""
+    """Run finished blocks again. A detector can depend on what its fingerprint does not show, such as a server."""
     witnesses = list(witnesses)
     gpu = pool.session.cascade.stages[plan.bound.index].model.uses_gpu
     # Reduced precision on another device moves voxels that lie near the threshold.
@@ -220,10 +221,9 @@ def verify(pool: Pool, plan: StagePlan, witnesses: Iterable[Witness], folder: st
         same_count = math.isclose(old.voxels, new.voxels, rel_tol=slack, abs_tol=flips)
         means = [witness.score_sum / witness.voxels for witness in (old, new) if witness.voxels]
         same_score = len(means) < 2 or math.isclose(*means, rel_tol=slack)
-        if old.checksum != new.checksum or not same_count or not same_score:
+        if not same_count or not same_score:
             box = plan.tiling.blocks.box(old.block).describe(pool.session.image.axes)
-            what = "the image's voxels have" if old.checksum != new.checksum else "the detector's output has"
             raise InputError(
-                f"{folder} holds another run: {what} changed in stage {plan.bound.index}, block {box}. "
-                "Give a new folder, or overwrite (--overwrite) to replace it."
+                f"{folder} holds another run: the detector's output has changed in stage {plan.bound.index}, "
+                f"block {box}. Give a new folder, or overwrite (--overwrite) to replace it."
             )
