@@ -6,6 +6,7 @@ import os
 import tomllib
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from typing import Any
 from cascade_dask.errors import InputError, blame
 
 MAX_TOML_BYTES = 2**20
+# NAME_MAX of the usual file systems.
+_LONGEST_NAME = 255
 
 
 def number(key: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -110,11 +113,35 @@ def known(table: dict[str, Any], keys: Iterable[str], where: str) -> dict[str, A
     return options
 
 
-def toml(what: str, path: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
+def path(what: str, value: Any, folder: Path | None = None) -> Path:
+    """`value` as an absolute local path that the system can look up, from `folder` or the current one.
+
+    `~` is expanded, and links are kept. The path need not exist.
+    """
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise InputError(f"{what} is {value!r}, but must be a path")
+    text = os.path.expanduser(value)
+    with blame(f"{what} {text!r} is no usable path"):
+        found = Path(folder or "", text).absolute()
+        if longest := next((part for part in found.parts if len(os.fsencode(part)) > _LONGEST_NAME), None):
+            raise InputError(
+                f"{what} has a name of {len(os.fsencode(longest))} bytes, {longest[:20]}…, but the most is "
+                f"{_LONGEST_NAME}. Give a shorter one."
+            )
+        first = Path(text).parts[0] if text.startswith("~") else None
+        if first and not os.path.lexists(Path(folder or "", first)):
+            raise InputError(f"{what} is {text!r}, but there is no user {first[1:]!r}. Your own home folder is ~/.")
+        with suppress(FileNotFoundError, NotADirectoryError):
+            found.stat()  # Fails on a loop of links.
+        found.resolve()
+    return found
+
+
+def toml(what: str, source: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
     """A TOML file and its content. `what` says what it should be."""
-    file = Path(path).expanduser()
+    file = path(f"the {what}", source)
     if not file.is_file():
-        raise InputError(f"the {what} {os.fspath(path)!r} {'is not a file' if file.exists() else 'does not exist'}")
+        raise InputError(f"the {what} {os.fspath(source)!r} {'is not a file' if file.exists() else 'does not exist'}")
     if file.stat().st_size > MAX_TOML_BYTES:
         raise InputError(f"{file} is over {MAX_TOML_BYTES:,} bytes, so it is no {what}")
     with blame(f"the {what} {file} is not TOML in UTF-8"):

@@ -13,6 +13,24 @@ from cascade_dask.detectors.target import Target
 from cascade_dask.errors import InputError, blame
 from cascade_dask.planning.binding import in_stage
 from cascade_dask.planning.cascade import CASCADE_KEYS, Cascade, Stage
+from cascade_dask.storage.atomic import atomic_output
+from cascade_dask.storage.guard import Kind, check_output
+
+
+def _is_recipe(path: Path) -> bool:
+    try:
+        stages = checks.toml("recipe", path)[1].get("stage")
+    except InputError:
+        return False
+    return any(isinstance(stage, dict) and "detector" in stage for stage in checks.listed(stages))
+
+
+def _is_as_saved(path: Path) -> bool:
+    """Whether a file is a recipe as `save_cascade` lays it out, and so holds no comment of a user's."""
+    return _is_recipe(path) and path.read_text("utf-8") == tomli_w.dumps(checks.toml("recipe", path)[1])
+
+
+RECIPE = Kind("a recipe", _is_recipe)
 
 
 def load_cascade(path: str | os.PathLike[str]) -> Cascade:
@@ -21,7 +39,8 @@ def load_cascade(path: str | os.PathLike[str]) -> Cascade:
         raise InputError(f"the recipe is {os.fspath(path)!r}, which looks like an image. The recipe comes first.")
     file, content = checks.toml("recipe", path)
     try:
-        return _cascade(content, file.resolve().parent)
+        with blame("a file that it names cannot be read"):
+            return _cascade(content, file.resolve().parent)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 
@@ -33,9 +52,25 @@ def as_cascade(cascade: Any) -> Cascade:
     return cascade if isinstance(cascade, Cascade) else load_cascade(cascade)
 
 
-def save_cascade(cascade: Cascade, path: str | os.PathLike[str]) -> None:
-    """Write a recipe. Every detector must be one that a recipe can name."""
-    folder, content = Path(path).resolve().parent, cascade.settings()
+def cascade_files(cascade: Cascade) -> list[str]:
+    """The files and folders that a cascade's detectors read."""
+    files = []
+    for stage in cascade.stages:
+        source, target = (getattr(stage.model, key, None) for key in ("path", "target"))
+        files += [os.fspath(source)] if isinstance(source, str | os.PathLike) else getattr(source, "paths", ())
+        files += [str(target.file)] if isinstance(target, Target) and target.file else []
+    return files
+
+
+def save_cascade(cascade: Cascade, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Write a recipe. Every detector must be one that a recipe can name.
+
+    A recipe that this function wrote is replaced, and one that was written by hand only with `overwrite`. Any other
+    file is refused.
+    """
+    overwrite = overwrite or _is_as_saved(checks.path("the output", path))
+    file = check_output(path, RECIPE, cascade_files(cascade), overwrite)
+    folder, content = file.parent, cascade.settings()
     for index, (stage, settings) in enumerate(zip(cascade.stages, content["stage"], strict=True)):
         target, source = (getattr(stage.model, key, None) for key in ("target", "path"))
         if not isinstance(target, Target | None) or not isinstance(source, str | os.PathLike | None):
@@ -44,8 +79,8 @@ def save_cascade(cascade: Cascade, path: str | os.PathLike[str]) -> None:
             settings["detector"]["target"] = f"{_relative(target.file, folder)}:{target.name}"
         if source is not None and os.path.exists(source):
             settings["detector"]["path"] = _relative(Path(source), folder)
-    with blame(f"{path} cannot be written"):
-        Path(path).write_text(tomli_w.dumps(content), encoding="utf-8")
+    with blame(f"{file} cannot be written"), atomic_output(file) as temporary:
+        temporary.write_text(tomli_w.dumps(content), encoding="utf-8")
 
 
 def _relative(file: Path, folder: Path) -> str:
@@ -92,7 +127,7 @@ def _detector(table: Any, folder: Path) -> Detector:
         if not isinstance(options[key], str):
             raise InputError(f"{key} is {options[key]!r}, but must be text in quotes")
     if "path" in options and "://" not in options["path"]:
-        options["path"] = str(folder / Path(options["path"]).expanduser())
+        options["path"] = str(checks.path("path", options["path"], folder))
     if "target" in options:
         options["target"] = Target.find(options["target"], folder)
     detector: Detector = made(**options)

@@ -11,10 +11,24 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from cascade_dask import checks
 from cascade_dask.errors import InputError, blame
+from cascade_dask.storage.atomic import atomic_output
+from cascade_dask.storage.guard import Kind, check_output, marked
+
+_FORMATS = ("png", "svg", "pdf")
+_CREATOR = "cascade-dask theory"
+
+
+def _is_plot(path: Path) -> bool:
+    """PNG and SVG name their creator near the start, and PDF near the end."""
+    return any(marked(_CREATOR.encode(), at_end)(path) for at_end in (False, True))
+
+
+_PLOT = Kind("a plot that this command drew", _is_plot)
 
 
 @dataclass(frozen=True)
@@ -96,10 +110,17 @@ def plot(
     ndim: int = 3,
     factors: float | Sequence[float | Sequence[float]] = 2,
 ) -> None:
-    """Draw the paper's Figure 2: each measure as the prevalence, or the coarsest detector's rates, vary alone."""
+    """Draw the paper's Figure 2: each measure as the prevalence, or the coarsest detector's rates, vary alone.
+
+    `path` ends in .png, .svg or .pdf. An earlier plot there is replaced, and any other file is refused.
+    """
     from matplotlib.figure import Figure
 
     predict(prevalence, tpr, fpr, ndim, factors)
+    target = check_output(path, _PLOT, (), overwrite=True)
+    file_format = Path(path).suffix.lower().removeprefix(".")
+    if file_format not in _FORMATS:
+        raise InputError(f"the plot is {Path(path).name}, but its name must end in .png, .svg or .pdf")
     tpr, fpr, steps = checks.listed(tpr), checks.listed(fpr), [step / 200 for step in range(201)]
     sweeps = {
         "prevalence": (prevalence, [(x, tpr, fpr) for x in steps]),
@@ -123,5 +144,5 @@ def plot(
             panel.axvline(given, color="0.8", zorder=0)
             panel.set(xlabel=name, ylabel=label)
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
-    with blame(f"{path} cannot be written"):
-        figure.savefig(path, dpi=150)
+    with blame(f"{target} cannot be written"), atomic_output(target) as temporary:
+        figure.savefig(temporary, format=file_format, dpi=150, metadata={"Creator": _CREATOR})

@@ -128,8 +128,8 @@ def test_nothing_is_overwritten_unasked(write, tmp_path):
     write(source, levels=3)
     for out, options, message in (
         (tmp_path / "out.ome.zarr", {"method": "max"}, "another pyramid"),
-        (source / "inside", {}, "overlaps the input"),
-        (tmp_path, {"overwrite": True}, "overlaps the input"),
+        (source / "inside", {}, "inside the input"),
+        (tmp_path, {"overwrite": True}, "no pyramid written by this command"),
         (write_ome(tmp_path / "b", [SCENE[0]]), {"overwrite": True}, "no pyramid written by this command"),
         (tmp_path / "c", {"method": "median"}, "unknown"),
         (tmp_path / "c", {"levels": 30}, "from 1 to 9"),

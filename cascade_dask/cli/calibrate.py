@@ -6,7 +6,6 @@ from typer import Option
 
 from cascade_dask.cli import options as o
 from cascade_dask.cli.output import print_json, print_table
-from cascade_dask.errors import InputError
 
 
 def calibrate(
@@ -16,7 +15,7 @@ def calibrate(
     recall: Annotated[float, Option(help="The share of the dense run's objects to find.")] = 0.99,
     seed: Annotated[int | None, Option(help="Fixes the sample; the recipe's by default.")] = None,
     region: o.Region = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the tuned recipe if it exists.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier tuned recipe.")] = False,
     workers: o.Workers = None,
     scheduler: o.Scheduler = None,
     cluster: o.Cluster = None,
@@ -27,15 +26,14 @@ def calibrate(
 ) -> None:
     """Tune a recipe's gates for a recall, or learn a gate if it has none. Needs no labels."""
     import cascade_dask as cd
+    from cascade_dask.recipe import RECIPE, cascade_files
+    from cascade_dask.storage.guard import check_output
 
-    cascade = cd.load_cascade(recipe)
-    if out.is_dir() or not out.parent.is_dir():
-        raise InputError(f"{out} must be a file in a folder that exists")
-    if out.exists() and (not overwrite or out.samefile(recipe)):
-        raise InputError(f"{out} exists. Give another name, or --overwrite if it is not the recipe itself.")
+    cascade, opened = cd.load_cascade(recipe), opening.open(image)
+    target = check_output(out, RECIPE, [recipe, cluster, *cascade_files(cascade), *opened.paths], overwrite)
     tuned = cd.calibrate(
         cascade,
-        opening.open(image),
+        opened,
         recall,
         seed=seed,
         client=scheduler,
@@ -43,10 +41,10 @@ def calibrate(
         workers=workers,
         device=device,
         region=region,
-        scratch=scratch or (out.parent if scheduler or cluster else None),
+        scratch=scratch or (target.parent if scheduler or cluster else None),
         storage_options=opening.storage_options,
     )
-    cd.save_cascade(tuned, out)
+    cd.save_cascade(tuned, target, overwrite=overwrite)
     figures = dict(tuned.calibration or {})
     if as_json:
         print_json(figures)

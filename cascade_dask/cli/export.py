@@ -17,7 +17,7 @@ def export(
     ],
     physical: Annotated[bool, Option("--physical", help="napari: in the image's own units, not voxels.")] = False,
     url: Annotated[str | None, Option(help="neuroglancer: where PATH will be served, if not on port 9000.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace PATH if it exists.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export at PATH.")] = False,
     storage: o.Storage = None,
     as_json: o.Json = False,
 ) -> None:

@@ -13,7 +13,7 @@ def report(
     image: Annotated[str | None, Option(help="The run's image, if it has moved.")] = None,
     no_image: Annotated[bool, Option("--no-image", help="Draw blocks and outlines, and read no voxel.")] = False,
     time: Annotated[int | None, Option(help="The overview's time point; by default the fullest.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file that -o names.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier report at -o.")] = False,
     storage: o.Storage = None,
     as_json: o.Json = False,
 ) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,12 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask.demo.volume import write_volume
+from cascade_dask.demo.volume import NAME, write_volume
 from cascade_dask.errors import InputError, blame
 from cascade_dask.geometry import Ints, Shape
 from cascade_dask.jobs.single import run
 from cascade_dask.recipe import load_cascade
 from cascade_dask.results.result import Result
+from cascade_dask.storage.atomic import atomic_output
+from cascade_dask.storage.contents import ZARR, Contents
+from cascade_dask.storage.guard import Kind, check_entries, check_output, marked
 
 RECIPE = """\
 # Made by cascade-dask demo.
@@ -39,29 +43,49 @@ normalize = { mean = 200, std = 200 }
 activation = "sigmoid"
 """
 
+_RECIPE, _VOLUME, _WEIGHTS = "recipe.toml", "volume.ome.zarr", "unet.safetensors"
+_FILES = Contents(re.escape(_RECIPE), re.escape(_WEIGHTS), f"{re.escape(_VOLUME)}/{ZARR}")
+
+
+def _is_demo(folder: Path) -> bool:
+    """Whether a folder holds an earlier demo. A user's file that would go with that is refused."""
+    if not (folder / _RECIPE).is_file() or (folder / _RECIPE).read_bytes() != RECIPE.encode():
+        return False
+    check_entries(folder, _FILES)
+    others = [entry.name for entry in _FILES.walk(folder, _VOLUME) if not entry.is_own]
+    for name, described_in in ((_VOLUME, f"{_VOLUME}/zarr.json"), (_WEIGHTS, _WEIGHTS)):
+        file = folder / described_in
+        if (folder / name).exists() and not (file.is_file() and marked(NAME.encode())(file)):
+            others.append(name)
+    if others:
+        raise InputError(f"{folder} holds {others[0]}, which the demo did not write. Give a new or empty folder.")
+    return True
+
+
+_DEMO = Kind("an earlier demo", _is_demo, _FILES)
+
 
 def compare(
     folder: Path, workers: int | None, say: Callable[[str], None], shape: Shape = (128, 768, 768), somas: int = 12
 ) -> dict[str, dict[str, Any]]:
     """Time, calls, recall and precision of the "dense" run and of the "cascade"."""
-    recipe = folder / "recipe.toml"
+    folder = check_output(folder, _DEMO, (), overwrite=True)
     with blame(f"{folder} cannot be written to"):
-        is_ours = recipe.is_file() and recipe.read_text() == RECIPE
-        if folder.exists() and any(folder.iterdir()) and not is_ours:
-            raise InputError(f"{folder} holds other files. Give a new or empty folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-        recipe.write_text(RECIPE)
-    say(f"Making a volume of {'×'.join(map(str, shape))} voxels with {somas} somas")
-    centres = write_volume(folder / "volume.ome.zarr", shape, somas)
-    say("Training a small 3D U-Net on other made-up somas")
-    from cascade_dask.demo.unet import train
+        with atomic_output(folder / _RECIPE) as recipe:
+            recipe.write_bytes(RECIPE.encode())
+        say(f"Making a volume of {'×'.join(map(str, shape))} voxels with {somas} somas")
+        with atomic_output(folder / _VOLUME) as volume:
+            centres = write_volume(volume, shape, somas)
+        say("Training a small 3D U-Net on other made-up somas")
+        from cascade_dask.demo.unet import train
 
-    train(folder / "unet.safetensors")
-    cascade, runs = load_cascade(recipe), {}
+        with atomic_output(folder / _WEIGHTS) as weights:
+            train(weights)
+    cascade, runs = load_cascade(folder / _RECIPE), {}
     for name, chosen in (("dense", cascade.dense()), ("cascade", cascade)):
         say(f"Running {name}")
         started = time.perf_counter()
-        result = run(chosen, folder / "volume.ome.zarr", folder / name, workers=workers, overwrite=True)
+        result = run(chosen, folder / _VOLUME, folder / name, workers=workers, overwrite=True)
         runs[name] = {"seconds": time.perf_counter() - started, **figures(result, centres)}
     return runs
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from cascade_dask.demo.volume import render, with_looks
+from cascade_dask.demo.volume import NAME, render, with_looks
 from cascade_dask.geometry import Box
 
 _CROP = 20
@@ -55,4 +55,4 @@ def train(path: Path, level: int = 0) -> None:
         nn.functional.binary_cross_entropy_with_logits(network((voxels - 200) / 200), truth).backward()
         optimizer.step()
         schedule.step()
-    save_file(network.state_dict(), path)
+    save_file(network.state_dict(), path, {"creator": NAME})

@@ -7,6 +7,8 @@ import numpy as np
 from cascade_dask.geometry import Box, Ints, Shape
 from cascade_dask.image import Array, reduce
 
+NAME = "cascade-dask demo"
+"""In the metadata of what the demo writes, so that it replaces nothing else."""
 LEVELS = 4
 RADII = (5.0, 8.0)
 _CHUNK = 64
@@ -55,7 +57,7 @@ def write_volume(path: Path, shape: Shape, somas: int, seed: int = 0, specks: bo
         for level in range(LEVELS)
     ]
     axes = [{"name": name, "type": "space", "unit": "micrometer"} for name in "zyx"]
-    ome = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets}]}
+    ome = {"version": "0.5", "multiscales": [{"name": NAME, "axes": axes, "datasets": datasets}]}
     group = zarr.create_group(path, overwrite=True, attributes={"ome": ome})
     arrays = [
         group.create_array(

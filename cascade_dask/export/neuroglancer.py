@@ -26,13 +26,6 @@ _SCHEMES = ("http://", "https://", "s3://", "gs://")
 _EXACT = 2**23
 
 
-def is_ours(item: Path) -> bool:
-    """Whether an entry of a folder is one that `write_viewer` makes."""
-    if item.name in ("image", "labels"):
-        return item.is_symlink()
-    return (item.parent / "points/info").is_file() and item.name in (STATE, "points", "boxes")
-
-
 def write_viewer(result: Result, folder: Path, url: str) -> None:
     """Coordinates are in level-0 voxels from the zero of the image's own space, with x first."""
     if not url.startswith(_SCHEMES) or redact(url) != url:

@@ -1,7 +1,6 @@
 """Chooses the format, and puts each export in place whole or not at all."""
 
 import os
-import tempfile
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -12,9 +11,13 @@ from urllib.parse import quote
 
 from cascade_dask import checks
 from cascade_dask.errors import CascadeWarning, InputError, blame
+from cascade_dask.results import names
 from cascade_dask.results.cohort import Cohort, as_output
+from cascade_dask.results.inventory import check_image, check_table
 from cascade_dask.results.result import Result
-from cascade_dask.results.surroundings import free_place
+from cascade_dask.storage.atomic import atomic_output
+from cascade_dask.storage.contents import Contents
+from cascade_dask.storage.guard import Kind, check_output, marked
 
 URL = "http://127.0.0.1:9000"
 
@@ -36,6 +39,33 @@ _FORMATS = {
     "coco": _Format("coco.write_boxes", (".json",)),
 }
 _Job = tuple[Path, Callable[[Path], None]]
+
+# How each format's file begins: a table, a cohort's table, points, outlines and boxes.
+_BEGINNINGS = (
+    rb"id,voxels,score,",
+    rb'\xef\xbb\xbf"image","id","voxels","score",',
+    rb"index,(axis-\d,)+id,voxels,score,",
+    rb'\{"type":"FeatureCollection","features":\[\r?\n(\]|.*"objectType":"detection"|.{4096})',
+    rb'\{"info":\{"description":"Objects found by cascade-dask"\}',
+)
+_FILE = Kind("an export", marked(rb"\A(" + b"|".join(_BEGINNINGS) + b")"))
+_VIEWER_FILES = Contents(
+    r"state\.json", r"(image|labels)/?", r"(points|boxes)/(info|by_id/([0-9a-f]+\.shard)?|spatial\d+/[\d_]*)?"
+)
+
+
+def _is_viewer(folder: Path) -> bool:
+    """The folder is replaced whole, so an earlier export must be all that it holds."""
+    for entry in _VIEWER_FILES.walk(folder):
+        must_be_link = entry.name.rstrip("/") in ("image", "labels")
+        if not entry.is_own or entry.is_link != must_be_link:
+            raise InputError(f"{folder} holds {entry.name}, which is no part of an export. Give a new folder.")
+    return (folder / "points/info").is_file()
+
+
+_VIEWER = Kind("an export for Neuroglancer", _is_viewer, _VIEWER_FILES)
+# It only gains files, each of which is checked by itself.
+_FOLDER_OF_EXPORTS = Kind("a cohort's export", lambda _: True, Contents())
 
 
 def export_objects(
@@ -65,10 +95,9 @@ def export_objects(
         jobs = [_job(found, to, path, options, overwrite)]
     else:
         jobs = _cohort_jobs(found, to, path, options, overwrite)
-    for target, _ in jobs:
-        _require_same_kind(target, to)
     for target, write in jobs:
-        _put(target, write)
+        with blame(f"{target} cannot be written"), atomic_output(target) as temporary:
+            write(temporary)
     return jobs[0][0].parent if isinstance(found, Cohort) and to != "csv" else jobs[0][0]
 
 
@@ -78,7 +107,9 @@ def _job(result: Result, to: str, path: str | os.PathLike[str], options: dict[st
         raise InputError(
             f"the run has {count:,} objects, past the limit of {kind.most:,} for {to}. Run it on a region."
         )
-    target = result.beside(path, overwrite)
+    if to == "qupath" and not result.summary["stages"][-1]["boxes"]:
+        check_image(result.folder, result.summary, names.LABELS)
+    target = check_output(path, _VIEWER if to == "neuroglancer" else _FILE, result.inputs, overwrite)
     if kind.needs_suffix and target.suffix.lower() not in kind.suffixes:
         endings = " or ".join(kind.suffixes)
         raise InputError(f"the output is {target.name}, but {to} opens only a file whose name ends in {endings}")
@@ -92,17 +123,20 @@ def _cohort_jobs(
 ) -> list[_Job]:
     if not cohort.finished:
         raise InputError(f"no image of the cohort in {cohort.folder} has finished, so there is nothing to export")
-    locations = [row["location"] for row in cohort.rows]
-    target = free_place(path, cohort.folder, locations, overwrite or to != "csv")
+    inputs = [row["location"] for row in cohort.rows]
+    inputs += [place for _, result in cohort.results() for place in result.inputs]
     if cohort.failed:
         text = f"These images failed, and are left out of the export: {', '.join(cohort.failed)}."
         warnings.warn(text, CascadeWarning, stacklevel=3)
     if to == "csv":
         from cascade_dask.export.tables import write_cohort_csv
 
+        target = check_output(path, _FILE, inputs, overwrite)
         _require_text(target)
+        check_table(cohort.folder, names.OBJECTS, cohort.count)
         return [(target, partial(write_cohort_csv, cohort))]
-    if target.is_file() or target.suffix.lower() in {*_FORMATS[to].suffixes} - {""}:
+    target = check_output(path, _FOLDER_OF_EXPORTS, inputs, overwrite=True)
+    if target.suffix.lower() in {*_FORMATS[to].suffixes} - {""}:
         raise InputError(f"the output is {target.name}, but a cohort needs a folder, for one {to} export an image")
     jobs = []
     for name, result in cohort.results():
@@ -116,27 +150,3 @@ def _require_text(target: Path) -> None:
         raise InputError(
             f"the output is {target.name}, but exports are plain text. Excel opens a name that ends in .csv."
         )
-
-
-def _put(target: Path, write: Callable[[Path], None]) -> None:
-    with blame(f"{target} cannot be written"):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
-            write(Path(scratch, "new"))
-            if target.is_dir():
-                target.rename(Path(scratch, "old"))
-            Path(scratch, "new").replace(target)
-
-
-def _require_same_kind(target: Path, to: str) -> None:
-    """A folder is replaced only if an earlier export is all that it holds."""
-    if not target.exists():
-        return
-    if target.is_dir() != (to == "neuroglancer"):
-        found, needed = ("folder", "file") if target.is_dir() else ("file", "folder")
-        raise InputError(f"{target} is a {found}, but {to} needs a {needed}. Give another path.")
-    if target.is_dir():
-        from cascade_dask.export.neuroglancer import is_ours
-
-        if others := sorted(item.name for item in target.iterdir() if not is_ours(item)):
-            raise InputError(f"{target} holds {others[0]}, which is no part of an export. Give a new folder.")

@@ -1,6 +1,7 @@
 """Writes the page into a run's folder, or anywhere else."""
 
 import os
+import re
 import warnings
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,9 @@ from cascade_dask.results import names
 from cascade_dask.results.cohort import Cohort, as_output
 from cascade_dask.results.folder import Folder
 from cascade_dask.results.result import Result
+from cascade_dask.storage.guard import Kind, check_output, marked
+
+_PAGE = Kind("a report", marked(names.REPORT_MARK))
 
 
 def write_report(
@@ -36,15 +40,28 @@ def write_report(
                 f"{result.folder} holds a cohort, whose pages stay in its folder and each have their own image. "
                 f"Give one of the runs in {names.IMAGES}."
             )
+        _check_own_page(result.folder)
         for _, one in result.results():
             write_report(one, image=image, time=time)
         return _write(result.folder, names.REPORT, cohort_page(result))
-    target = None if path is None else result.beside(path, overwrite)
-    folder, name = (result.folder, names.REPORT) if target is None else (Folder.of(target.parent), target.name)
     scene = result.scene(image)
+    if path is None:
+        _check_own_page(result.folder)
+        folder, name = result.folder, names.REPORT
+    else:
+        shown = scene.image.paths if scene.image else ()
+        target = check_output(path, _PAGE, [*result.inputs, *shown], overwrite)
+        folder, name = Folder.of(target.parent), target.name
     with blame(f"the report on {result.folder} cannot be drawn", RunError):
         content = page(scene, [], time)
     return _write(folder, name, content)
+
+
+def _check_own_page(folder: Folder) -> None:
+    with blame(f"{folder}/{names.REPORT} cannot be read"):
+        head = folder.head(names.REPORT)
+    if head and not re.search(names.REPORT_MARK, head):
+        raise InputError(f"{folder}/{names.REPORT} is not the run's own report. Move it away, or give a path (-o).")
 
 
 def _write(folder: Folder, name: str, content: str) -> str:

@@ -4,34 +4,52 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from cascade_dask.errors import InputError, RunError, blame
 from cascade_dask.results import names
 from cascade_dask.results.folder import Folder, to_json
+from cascade_dask.results.inventory import count_files
 from cascade_dask.results.journal import Journal
+from cascade_dask.results.records import read_run, read_summary
+from cascade_dask.storage.guard import Place, check_entries, keep_apart
 
 _ANY_AUDIT = {"audit": None}
+# How the files begin whose names a user might give to something else. A summary may have been cut short or emptied.
+_MARKS = {
+    names.REPORT: names.REPORT_MARK,
+    names.SUMMARY: rb'"format_version"|\A\W*\Z|\A\{\s*"\w*\Z',
+    names.IMAGES_TABLE: rb"image\W+status\W+objects\W+recall",
+}
 
 
 @dataclass
 class Claim:
-    """One attempt's hold on a folder. `run_id` is the token of the run's first attempt."""
+    """One attempt's hold on a folder.
+
+    `run_id` is the token of the run's first attempt. `inputs` are the local files and folders that the run reads.
+    """
 
     folder: Folder
     identity: dict[str, Any]
     token: str
     run_id: str
+    inputs: Sequence[str] = ()
     has_begun: bool = False
 
     @property
     def is_new(self) -> bool:
         return self.run_id == self.token
+
+    @property
+    def is_cohort(self) -> bool:
+        return "cohort" in self.identity
 
     @property
     def journal(self) -> Journal:
@@ -44,49 +62,113 @@ class Claim:
             raise RunError(f"another run has taken over {self.folder}, so this one has stopped")
 
     def begin(self) -> None:
-        """Own the folder. A new run first removes the files of the one before, its summary first."""
+        """Own the folder. A new run first removes the files of the one before, its summary first.
+
+        A cohort's tables go in any case, since it must not look finished until its last image is done.
+        """
         if self.has_begun:
             return
+        if not self.is_new:
+            _check_own_names(self.folder, self.is_cohort)
         self.has_begun = True
         with blame(f"{self.folder} cannot be written to"):
-            for name in names.PRODUCTS if self.is_new else ():
-                self.folder.remove(name)
+            if self.is_cohort:
+                for name in (names.SUMMARY, names.IMAGES_TABLE, names.REPORT):
+                    self.folder.remove(name)
+            if self.is_new:
+                self._remove_earlier_run()
             record = {"format_version": names.FORMAT_VERSION, "run": self.run_id, "attempt": self.token}
-            self.folder.write_json(names.RUN, {**record, "identity": self.identity})
+            self.folder.write_json(names.RUN, {**record, "identity": self.identity, "inputs": self.inputs})
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        """Write the summary of a run on one image, with a count of its files, and clear the journal."""
+        self.confirm()
+        self.folder.write_json(names.SUMMARY, summary | {"files": count_files(self.folder, summary)})
+        self.clear_journal()
+
+    def clear_journal(self) -> None:
+        """Remove the journal's own files."""
+        self.folder.remove(names.JOURNAL)
+
+    def _remove_earlier_run(self) -> None:
+        for member in _members(self.folder) if self.is_cohort else ():
+            for name in (*names.PRODUCTS, names.RUN):
+                member.remove(name)
+        for name in names.PRODUCTS:
+            self.folder.remove(name)
 
 
 @contextmanager
-def claim(folder: Folder, identity: dict[str, Any], inputs: Sequence[str], overwrite: bool) -> Iterator[Claim]:
+def claim(folder: Folder, identity: dict[str, Any], inputs: Sequence[Place], overwrite: bool) -> Iterator[Claim]:
     """Check that `folder` is empty or holds this run, and lock it. Nothing is changed until `begin`."""
-    _keep_apart(folder, inputs)
+    is_cohort = "cohort" in identity
+    keep_apart(folder.given, inputs, names.COHORT_FILES if is_cohort else names.RUN_FILES)
     identity = json.loads(to_json(identity))
+    _earlier_run(folder)  # Not even the lock goes into a folder of other things.
     with _locked(folder):
-        with blame(f"{folder} cannot be read"):
-            present = [name for name in folder.names() if name not in (names.LOCK, ".DS_Store", "Thumbs.db")]
-            before = folder.read_json(names.RUN) if names.RUN in present else None
-        if present and not (isinstance(before, dict) and "attempt" in before and "identity" in before):
-            raise InputError(
-                f"{folder} holds {', '.join(present[:3])}{', …' * (len(present) > 3)}, and no run. "
-                "Give a new or empty folder."
-            )
-        if before and "cohort" in before["identity"] and "cohort" not in identity:
-            raise InputError(
-                f"{folder} holds a cohort. To add an image, give it with the others, which will not run again. "
-                "For a run of its own, give a new folder."
-            )
-        if before and not overwrite and "cohort" in identity and "cohort" not in before["identity"]:
-            raise InputError(f"{folder} holds the run of one image, and these are several. Give a new folder.")
-        # The audit changes no object, so one run can have any.
-        if (
-            before
-            and not overwrite
-            and (changed := _difference(before["identity"] | _ANY_AUDIT, identity | _ANY_AUDIT))
-        ):
-            raise InputError(
-                f"{folder} holds another run: {changed}. Give a new folder, or overwrite (--overwrite) to replace it."
-            )
+        before = _earlier_run(folder)
+        if before:
+            _check_same_run(folder, before["identity"], identity, overwrite)
+        if before and overwrite:
+            _check_replaceable(folder, is_cohort)
+        elif before and not is_cohort:
+            read_summary(folder)  # A damaged one is refused before any cluster starts.
         token = uuid.uuid4().hex[:12]
-        yield Claim(folder, identity, token, token if overwrite or not before else before["run"])
+        run_id = before["run"] if before and not overwrite else token
+        # Each image of a cohort notes its own inputs.
+        yield Claim(folder, identity, token, run_id, () if is_cohort else _local_paths(inputs))
+
+
+def _local_paths(inputs: Sequence[Place]) -> list[str]:
+    return [os.path.abspath(os.path.expanduser(place)) for place in inputs if "://" not in os.fspath(place)]
+
+
+def _earlier_run(folder: Folder) -> dict[str, Any] | None:
+    """The run.json of the run in `folder`, or None if it is free. One that holds other things is refused."""
+    if folder.is_local and os.path.isfile(folder.url):
+        raise InputError(f"the output {folder} is a file, but must be a folder")
+    with blame(f"{folder} cannot be read"):
+        present = [name for name in folder.names() if name != names.LOCK]
+        if names.RUN in present and names.is_run_record(folder.read_json(names.RUN, "Give a new or empty folder.")):
+            return read_run(folder)
+        if present and _is_member(folder):
+            # When a cohort is overwritten, a user's files stay in the folders of its images.
+            _check_own_names(folder, is_cohort=False)
+            present = folder.own_files()
+    folder.require_empty(present, "run")
+    return None
+
+
+def _is_member(folder: Folder) -> bool:
+    """Whether `folder` is where a cohort keeps the run of an image."""
+    cohort, mark, name = folder.url.rpartition(f"/{names.IMAGES}/")
+    run = Folder(cohort, folder.options).read_json(names.RUN) if mark and "/" not in name else None
+    return names.is_run_record(run) and "cohort" in run["identity"]
+
+
+def _members(cohort: Folder) -> Iterator[Folder]:
+    """The folders of a cohort's images that hold a run."""
+    for name in cohort.names(names.IMAGES):
+        member = cohort.inside(f"{names.IMAGES}/{name}")
+        if names.RUN in member.names() and b'"format_version"' in member.head(names.RUN):
+            yield member
+
+
+def _check_same_run(folder: Folder, old: dict[str, Any], new: dict[str, Any], overwrite: bool) -> None:
+    if "cohort" in old and "cohort" not in new:
+        raise InputError(
+            f"{folder} holds a cohort. To add an image, give it with the others, which will not run again. "
+            "For a run of its own, give a new folder."
+        )
+    if overwrite:
+        return
+    if "cohort" in new and "cohort" not in old:
+        raise InputError(f"{folder} holds the run of one image, and these are several. Give a new folder.")
+    # The audit changes no object, so one run can have any.
+    if changed := _difference(old | _ANY_AUDIT, new | _ANY_AUDIT):
+        raise InputError(
+            f"{folder} holds another run: {changed}. Give a new folder, or overwrite (--overwrite) to replace it."
+        )
 
 
 def _difference(old: Any, new: Any, where: str = "") -> str | None:
@@ -103,14 +185,29 @@ def _difference(old: Any, new: Any, where: str = "") -> str | None:
     return next(filter(None, (_difference(a, b, key) for key, a, b in pairs)), None)
 
 
-def _keep_apart(folder: Folder, inputs: Sequence[str]) -> None:
-    out = PurePosixPath(str(folder))
-    for location in inputs:
-        source = PurePosixPath(location if "://" in location else os.path.realpath(location))
-        if out.is_relative_to(source):
-            raise InputError(f"the output {folder} lies inside the input {location}. Give a folder outside it.")
-        if any(source.is_relative_to(out / name) for name in names.PRODUCTS):
-            raise InputError(f"the input {location} would be replaced by this run's output. Give another folder.")
+def _check_replaceable(folder: Folder, is_cohort: bool) -> None:
+    """Refuse to overwrite a run, or a cohort's runs, if a user's file would go with it."""
+    for run in (folder, *(_members(folder) if is_cohort else ())):
+        _check_own_names(run, is_cohort and run is folder)
+        with blame(f"{run} cannot be read"):
+            if run.head(names.CALIBRATION) and b'"gates"' not in run.read(names.CALIBRATION):
+                raise _not_ours(run, names.CALIBRATION)
+
+
+def _check_own_names(folder: Folder, is_cohort: bool) -> None:
+    """Refuse a folder where something of a user's has a name that the run will write."""
+    with blame(f"{folder} cannot be read"):
+        if folder.is_local:
+            check_entries(folder.url, names.COHORT_FILES if is_cohort else names.RUN_FILES)
+        for name, mark in _MARKS.items():
+            if name == names.IMAGES_TABLE and not is_cohort:
+                continue
+            if (head := folder.head(name)) and not re.search(mark, head):
+                raise _not_ours(folder, name)
+
+
+def _not_ours(folder: Folder, name: str) -> InputError:
+    return InputError(f"{folder}/{name} is not the run's own, and would be lost. Move it away, or give a new folder.")
 
 
 @contextmanager
@@ -122,10 +219,11 @@ def _locked(folder: Folder) -> Iterator[None]:
     import filelock
 
     root = Path(folder.url)
-    if root.exists() and not root.is_dir():
-        raise InputError(f"the output {folder} is a file, but must be a folder")
-    existed, lock = root.exists(), filelock.FileLock(root / names.LOCK, thread_local=False)
+    existed = root.exists()
+    lock = filelock.FileLock(root / names.LOCK, thread_local=False)
     with blame(f"{folder} cannot be written to"):
+        if (root / names.LOCK).is_symlink() or folder.head(names.LOCK):
+            raise _not_ours(folder, names.LOCK)
         root.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(blocking=False)

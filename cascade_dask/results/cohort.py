@@ -14,7 +14,9 @@ from cascade_dask.errors import InputError, blame
 from cascade_dask.notebook import html_table, recall_text
 from cascade_dask.results import names
 from cascade_dask.results.folder import Folder
-from cascade_dask.results.result import Result, as_result, read_identity
+from cascade_dask.results.inventory import check_table
+from cascade_dask.results.records import read_run, read_summary
+from cascade_dask.results.result import Result, as_result
 from cascade_dask.results.table_reading import part_names, read_part, read_table
 
 if TYPE_CHECKING:
@@ -83,6 +85,7 @@ class Cohort:
     @cached_property
     def objects(self) -> pandas.DataFrame:
         """The tables of all finished images, with the column `image`. Ids count within each image."""
+        check_table(self.folder, names.OBJECTS, self.count)
         return read_table(self.folder, names.OBJECTS)
 
     def write(self) -> None:
@@ -136,21 +139,20 @@ def _are_named(channels: Sequence[str]) -> bool:
 def open_cohort(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> Cohort:
     """Open the output folder of a cohort whose images have all been tried."""
     folder = Folder.of(path, storage_options)
-    if "cohort" not in read_identity(folder):
+    if "cohort" not in read_run(folder)["identity"]:
         raise InputError(f"{folder} holds the run of one image. Open it with open_result.")
-    if summary := folder.read_json(names.SUMMARY):
+    if summary := read_summary(folder, is_cohort=True):
         return Cohort(folder, summary["images"])
     if names.IMAGES_TABLE not in folder.names():
         raise InputError(f"the cohort in {folder} is unfinished. Run the same command again to resume it.")
-    fs, table = folder.locate(names.IMAGES_TABLE)
     with blame(f"{folder}/{names.IMAGES_TABLE} is not as the run wrote it; the same command writes it again"):
-        rows = list(csv.DictReader(io.StringIO(fs.cat_file(table).decode("utf-8-sig"))))
+        rows = list(csv.DictReader(io.StringIO(folder.read(names.IMAGES_TABLE).decode("utf-8-sig"))))
         return Cohort(folder, [{key: _NUMBERS.get(key, str)(row[key]) for key in _COLUMNS if row[key]} for row in rows])
 
 
 def as_output(output: Any, storage_options: Mapping[str, Any] | None = None) -> Result | Cohort:
     """A finished result or a cohort, from itself or from its folder."""
-    if isinstance(output, str | os.PathLike) and "cohort" in read_identity(Folder.of(output, storage_options)):
+    if isinstance(output, str | os.PathLike) and "cohort" in read_run(Folder.of(output, storage_options))["identity"]:
         return open_cohort(output, storage_options=storage_options)
     return output if isinstance(output, Cohort) else as_result(output, storage_options)
 

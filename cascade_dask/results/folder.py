@@ -5,8 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,26 +14,44 @@ from typing import Any
 import fsspec
 import numpy as np
 
-from cascade_dask.errors import redact
+from cascade_dask import checks
+from cascade_dask.errors import InputError, redact
 from cascade_dask.image import Array
+from cascade_dask.storage.atomic import atomic_output
+from cascade_dask.storage.contents import ANYTHING, Contents, Entry
+from cascade_dask.storage.guard import END_BYTES
+from cascade_dask.storage.names import PRODUCTS, RUN_FILES
 
 UNFINISHED = ".unfinished"
 _REMOVALS = 5
+# What file managers leave in any folder that they show.
+_CLUTTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 @dataclass(frozen=True)
 class Folder:
-    """Names are relative, with forward slashes. `str()` of it holds no credentials."""
+    """Names are relative, with forward slashes. `str()` of it holds no credentials.
+
+    A local `url` is the real path, and `by_links` the path that the user gave, if there was one.
+    """
 
     url: str = field(repr=False)
     options: dict[str, Any] = field(repr=False)
+    by_links: str | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Folder:
-        text = os.fspath(path).removeprefix("file://")
-        if "://" in text:
-            return cls(text.rstrip("/"), dict(options or {}))
-        return cls(str(Path(text).expanduser().resolve()), {})
+        if isinstance(path, str):
+            path = path.removeprefix("file://")
+            if "://" in path:
+                return cls(path.rstrip("/"), dict(options or {}))
+        given = checks.path("the folder", path)
+        return cls(str(given.resolve()), {}, str(given))
+
+    @property
+    def given(self) -> str:
+        """The path or URL for the guard, which needs the links on the way."""
+        return self.by_links or self.url
 
     def __str__(self) -> str:
         return redact(self.url)
@@ -57,57 +74,99 @@ class Folder:
             fs, path = self.locate(name)
             fs.pipe_file(path, content)
             return
-        target = Path(self.url, name)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # The leading dot hides it from Parquet readers.
-        temporary = target.with_name(f".{uuid.uuid4().hex}{UNFINISHED}")
-        try:
-            with open(temporary, "wb") as file:
-                file.write(content)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        with atomic_output(Path(self.url, name)) as temporary, open(temporary, "wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
 
     def names(self, name: str = "") -> list[str]:
-        """What a folder holds, in order; nothing if there is no such folder."""
+        """What a folder holds, in order, without file managers' clutter; nothing if there is no such folder."""
         fs, path = self.locate(name)
         try:
-            found = {entry.rstrip("/") for entry in fs.ls(path, detail=False)} - {path}
-        except FileNotFoundError:
+            # fsspec's listing of a disk fails on a broken link.
+            entries = os.listdir(path) if self.is_local else fs.ls(path, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
             return []
-        return sorted(entry.rsplit("/", 1)[-1] for entry in found if not entry.endswith(UNFINISHED))
+        found = {entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != path}
+        return sorted(item for item in found if not _is_clutter(item))
 
-    def remove(self, name: str) -> None:
-        fs, path = self.locate(name)
+    def require_empty(self, present: Sequence[str], wanted: str) -> None:
+        """Refuse this folder as an output if anything is `present` in it, since that is not the `wanted` kind."""
+        if present:
+            shown = [*present[:3], "…"] if len(present) > 3 else present
+            raise InputError(f"{self} holds {', '.join(shown)}, and no {wanted}. Give a new or empty folder.")
+
+    def own_files(self, name: str = "", contents: Contents = RUN_FILES) -> list[str]:
+        """The files at or under `name` that are among `contents`. Links are followed, as a reader would."""
+        fs, root = self.locate()
+        if self.is_local:
+            paths = []
+            for parent, folders, files in os.walk(os.path.join(root, name), followlinks=True):
+                prefix = Path(parent).relative_to(root)
+                folders[:] = [item for item in folders if contents.holds(f"{(prefix / item).as_posix()}/")]
+                paths += [os.path.join(parent, file) for file in files]
+        else:
+            paths = fs.find(self.locate(name)[1])
+        found = (path[len(root) + 1 :].replace(os.sep, "/") for path in paths if not path.endswith(UNFINISHED))
+        return sorted(filter(contents.holds, found))
+
+    def remove(self, name: str, contents: Contents | None = None) -> None:
+        """Remove the file or the folder `name`, as far as it is among `contents`. A user's files in it stay.
+
+        By default those are a run's files. A name that is not in a run's products is scratch, and goes whole.
+        """
+        if contents is None:
+            contents = RUN_FILES if name.partition("/")[0] in PRODUCTS else ANYTHING
         if not self.is_local:
+            fs, root = self.locate()
             with suppress(FileNotFoundError):
                 # fsspec's recursive `rm` would take brackets or a star in the folder's name for a pattern.
-                if files := fs.find(path):
+                if files := [file for file in fs.find(f"{root}/{name}") if contents.holds(file[len(root) + 1 :])]:
                     fs.rm(files)
             return
         # A status, or the record of a task that ran twice, can land in a folder while it is being emptied.
-        for tries_left in reversed(range(_REMOVALS)):
-            if not os.path.lexists(path):
+        for _ in range(_REMOVALS):
+            entries = [entry for entry in contents.walk(self.url, name) if entry.is_own and not entry.is_link]
+            for entry in entries:
+                self._remove_entry(entry)
+            if all(entry.name.endswith("/") for entry in entries):
                 return
-            try:
-                fs.rm(path, recursive=True)
-            except OSError:
-                if not tries_left:
-                    raise
+
+    def _remove_entry(self, entry: Entry) -> None:
+        path = Path(self.url, entry.name)
+        if entry.name.endswith("/"):
+            with suppress(OSError):
+                path.rmdir()  # Only if it is empty.
+        else:
+            path.unlink(missing_ok=True)
+
+    def read(self, name: str) -> bytes:
+        fs, path = self.locate(name)
+        return bytes(fs.cat_file(path))
+
+    def head(self, name: str) -> bytes:
+        """The start of a file, enough to tell what wrote it; nothing if there is no such file."""
+        fs, path = self.locate(name)
+        try:
+            with fs.open(path, "rb", block_size=END_BYTES) as file:
+                return bytes(file.read(END_BYTES))
+        except (FileNotFoundError, NotADirectoryError):
+            return b""
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, to_json(value, indent=2).encode() + b"\n")
 
-    def read_json(self, name: str) -> Any:
-        """The content of a file, or None if there is none."""
-        fs, path = self.locate(name)
+    def read_json(self, name: str, remedy: str = "Restore it, or run again into a new folder.") -> Any:
+        """The content of a file, or None if there is none. `remedy` ends the message if it is damaged."""
         try:
-            return json.loads(fs.cat_file(path))
+            content = self.read(name)
         except (FileNotFoundError, NotADirectoryError):
             return None
+        try:
+            return json.loads(content)
+        except ValueError as error:
+            raise InputError(f"{self}/{name} is damaged: {error}. {remedy}") from None
 
     def write_arrays(self, name: str, arrays: Mapping[str, Array], durable: bool = False) -> None:
         buffer = io.BytesIO()
@@ -120,6 +179,10 @@ class Folder:
         fs, path = self.locate(name)
         with open(path, "rb") if self.is_local else fs.open(path, "rb", block_size=2**20) as file:
             yield np.load(file, allow_pickle=False)
+
+
+def _is_clutter(name: str) -> bool:
+    return name in _CLUTTER or name.startswith("._") or name.endswith(UNFINISHED)
 
 
 def to_json(value: Any, **options: Any) -> str:

@@ -1,6 +1,7 @@
 """Which blocks each stage examined, and why: an image with one voxel a block."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from enum import IntEnum
 
@@ -28,6 +29,12 @@ class Reason(IntEnum):
     """Filled on the gate's word, and not examined."""
     AUDITED = 5
     """Run by the audit alone; its objects are not in the result."""
+
+
+def count_masks(folder: Folder) -> int:
+    """How many stages have written their mask so far."""
+    present = {f"{names.MASKS}/{name}" for name in folder.names(names.MASKS)}
+    return next(stage for stage in itertools.count() if names.mask(stage) not in present)
 
 
 def write_mask(folder: Folder, image: Image, plan: StagePlan, blocks: Mapping[Reason, BlockSet]) -> None:

@@ -21,7 +21,7 @@ from cascade_dask.readers import open_image
 from cascade_dask.results import names
 from cascade_dask.results.digest import Digest, digest, positions
 from cascade_dask.results.folder import Folder
-from cascade_dask.results.masks import Reason
+from cascade_dask.results.masks import Reason, count_masks
 from cascade_dask.results.sparse_reading import open_sparse, stored_chunks, stored_shards
 from cascade_dask.results.table_reading import Rows, take_rows
 
@@ -158,7 +158,7 @@ class Scene:
 
     def _cells(self, view: Box, lead: int) -> tuple[Cells, int, str]:
         """The newest mask within `view`, how many blocks it skips there, and a sentence on it."""
-        stage = len(self.folder.names(names.MASKS)) - 1
+        stage = (len(self.summary["stages"]) if self.summary else count_masks(self.folder)) - 1
         if stage < 0:
             raise InputError(f"the run in {self.folder} has no mask to draw yet. Run the same command again.")
         mask, fill = open_sparse(self.folder, names.mask(stage))

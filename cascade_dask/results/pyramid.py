@@ -1,7 +1,7 @@
 """A pyramid's folder: sharded OME-Zarr 0.5, whose group appears only when every shard is written."""
 
 import hashlib
-import os
+import re
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -13,12 +13,14 @@ from cascade_dask.errors import InputError, blame
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Array, Image
 from cascade_dask.planning.pyramid import Output
-from cascade_dask.readers import LEVEL_SEPARATOR
 from cascade_dask.results.folder import Folder, to_json
 from cascade_dask.results.stamp import stamp
+from cascade_dask.storage.contents import ZARR, Contents
+from cascade_dask.storage.guard import check_entries, keep_apart
 
 _MARK = "unfinished.json"
 _GROUP = "zarr.json"
+_FILES = Contents(ZARR, re.escape(_MARK))
 _WRITER = "cascade_dask.write_pyramid"
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 # On microscope noise this is three times as fast as Zstandard's lowest level, and about 15% larger.
@@ -50,20 +52,14 @@ class PyramidFolder:
             raise InputError(
                 f"the output is {out.name}, but a pyramid is an OME-Zarr folder. End its name in .ome.zarr."
             )
-        for location in image.location.split(LEVEL_SEPARATOR):
-            source = PurePosixPath(location if "://" in location else os.path.realpath(location))
-            if out.is_relative_to(source) or source.is_relative_to(out):
-                raise InputError(f"the output {out} overlaps the input {location}. Give a folder apart from it.")
+        keep_apart(self.folder.given, image.paths, _FILES)
         with blame(f"{self.folder} cannot be read"):
             present = self.folder.names()
             mark = self.folder.read_json(_MARK) if _MARK in present else None
             group = self.folder.read_json(_GROUP) if _GROUP in present else {}
             before = mark or (group.get("attributes", {}).get("ome", {}).get("multiscales") or [{}])[0].get("metadata")
-        if present and (before or {}).get("method") != _WRITER:
-            raise InputError(
-                f"{self.folder} holds {', '.join(present[:3])}{', …' * (len(present) > 3)}, and no pyramid written by "
-                "this command. Give a new or empty folder."
-            )
+        if not isinstance(before, dict) or before.get("method") != _WRITER:
+            self.folder.require_empty(present, "pyramid written by this command")
         about = _about(image, outputs, method)
         if before and not overwrite and before.get("source") != about["source"]:
             raise InputError(
@@ -72,11 +68,13 @@ class PyramidFolder:
         if before and not mark and not overwrite:
             return False
         with blame(f"{self.folder} cannot be written"):
+            if self.folder.is_local:
+                check_entries(self.folder.url, _FILES)
             if before and overwrite:
                 # Should this be cut short, what is left must not be taken up.
                 self.folder.write_json(_MARK, {"method": _WRITER})
                 for name in [_GROUP, *filter(str.isdecimal, present)]:
-                    self.folder.remove(name)
+                    self.folder.remove(name, _FILES)
             self.folder.write_json(_MARK, about)
             for output in outputs:
                 self.folder.write(f"{output.number}/zarr.json", self._array(output).kvstore["zarr.json"])
@@ -85,7 +83,7 @@ class PyramidFolder:
     def is_current(self, image: Image) -> bool:
         """Whether the source's files are as they were when this pyramid was finished."""
         (multiscale,) = self.folder.read_json(_GROUP)["attributes"]["ome"]["multiscales"]
-        return bool(multiscale["metadata"].get("stamp") == stamp(image.location.split(LEVEL_SEPARATOR)))
+        return bool(multiscale["metadata"].get("stamp") == stamp(image.paths))
 
     def _array(self, output: Output) -> Any:
         """An empty array in memory, where tensorstore encodes a shard, which then lands in one write."""
@@ -136,7 +134,7 @@ class PyramidFolder:
                 {"type": "translation", "translation": self._stored(translation, 0.0)},
             ]
             datasets.append({"path": str(output.number), "coordinateTransformations": steps})
-        about = _about(image, outputs, method) | {"stamp": stamp(image.location.split(LEVEL_SEPARATOR))}
+        about = _about(image, outputs, method) | {"stamp": stamp(image.paths)}
         about |= {"voxel_offset": self._stored(image.origin, 0)} if any(image.origin) else {}
         ome: dict[str, Any] = {
             "version": "0.5",

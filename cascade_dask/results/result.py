@@ -7,7 +7,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,9 +18,11 @@ from cascade_dask.notebook import duration, html_table, recall_text
 from cascade_dask.readers import open_image
 from cascade_dask.results import names
 from cascade_dask.results.folder import Folder
-from cascade_dask.results.masks import Reason
+from cascade_dask.results.inventory import check_image, check_table, images_of
+from cascade_dask.results.masks import Reason, count_masks
 from cascade_dask.results.overview import Scene
-from cascade_dask.results.surroundings import free_place, reopen
+from cascade_dask.results.records import read_run, read_summary
+from cascade_dask.results.surroundings import reopen
 from cascade_dask.results.table_reading import part_names, read_part, read_table
 
 if TYPE_CHECKING:
@@ -39,30 +40,19 @@ class _Examined(Source):
         return np.isin(self.source.read(box, channels), (Reason.FLAGGED, Reason.FOLLOWED, Reason.SAMPLED))
 
 
-def read_identity(folder: Folder) -> dict[str, Any]:
-    """What the run or the cohort in a folder is known by."""
-    with blame(f"{folder} cannot be read"):
-        run = folder.read_json(names.RUN)
-    if not isinstance(run, dict) or "identity" not in run:
-        raise InputError(f"{folder} holds no run")
-    if run["format_version"] > names.FORMAT_VERSION:
-        raise InputError(f"{folder} has format {run['format_version']}, which needs a newer cascade-dask")
-    return dict(run["identity"])
-
-
 class Result:
     """What `run` returns and `open_result` opens. Of a run stopped by `until`, only the masks can be read."""
 
     def __init__(self, folder: Folder, image: Image | None = None) -> None:
         self.folder, self._image = folder, image
-        self._identity = read_identity(folder)
+        self._run = read_run(folder)
+        self._identity = self._run["identity"]
         if "cohort" in self._identity:
             raise InputError(
                 f"{folder} holds a cohort. Give one of the runs in its folder {names.IMAGES}, or in Python open them "
                 "all with open_cohort."
             )
-        with blame(f"{folder} cannot be read"):
-            self._summary = folder.read_json(names.SUMMARY)
+        self._summary = read_summary(folder)
         self.axes: tuple[str, ...] = tuple(self._identity["image"]["axes"])
 
     def __repr__(self) -> str:
@@ -112,9 +102,13 @@ class Result:
         options = (self._summary or {}).get("image", {}).get("options", {})
         return reopen(self.layout, source, options, storage_options or self.folder.options)
 
-    def beside(self, path: str | os.PathLike[str], overwrite: bool) -> Path:
-        """The place for something made from this result, which must spare the run and its image."""
-        return free_place(path, self.folder, [self.layout.location], overwrite)
+    @property
+    def inputs(self) -> list[str]:
+        """The files and folders that the run read, which nothing that is made from it may replace."""
+        # Release 0.1.0 noted only the image's location and the recipe.
+        named = [stage["detector"].get("path") for stage in self._identity["stage"]]
+        noted = [*self._run.get("inputs", ()), self.layout.location, *named]
+        return [place for place in noted if isinstance(place, str)]
 
     @property
     def path(self) -> str:
@@ -128,7 +122,7 @@ class Result:
     def summary(self) -> dict[str, Any]:
         """The content of summary.json."""
         self.require_finished()
-        return dict(self._summary)
+        return dict(self._summary or {})
 
     @property
     def count(self) -> int:
@@ -143,18 +137,15 @@ class Result:
     @cached_property
     def objects(self) -> pandas.DataFrame:
         """A row an object, in order of id. Positions are in level-0 voxels, and those named `_um` in micrometres."""
-        self.require_finished()
-        table = read_table(self.folder, names.OBJECTS)
-        if len(table) != self.summary["objects"]:
-            raise InputError(f"the table in {self.folder} has {len(table)} of the run's {self.summary['objects']} rows")
-        return table
+        check_table(self.folder, names.OBJECTS, self.count)
+        return read_table(self.folder, names.OBJECTS)
 
     @cached_property
     def lazy_objects(self) -> dask.dataframe.DataFrame:
         """The same table as a dask data frame, for one too large for memory."""
         import dask.dataframe
 
-        self.require_finished()
+        check_table(self.folder, names.OBJECTS, self.count)
         parts = part_names(self.folder, names.OBJECTS)
         read = functools.partial(read_part, self.folder)
         frame: dask.dataframe.DataFrame = dask.dataframe.from_map(read, parts, meta=read(parts[0], rows=False))
@@ -165,6 +156,7 @@ class Result:
         """The objects that the audit found in skipped blocks, numbered apart. They are not in `objects`."""
         if self.summary["audit"] is None:
             raise InputError(f"the run in {self.folder} had no audit")
+        check_table(self.folder, names.AUDIT, self.summary["audit"]["missed_objects"])
         return read_table(self.folder, names.AUDIT)
 
     @cached_property
@@ -187,15 +179,28 @@ class Result:
 
     @cached_property
     def _masks(self) -> list[Image]:
-        return [self.open(names.mask(stage)) for stage in range(len(self.folder.names(names.MASKS)))]
+        stages = len(self.summary["stages"]) if self.finished else count_masks(self.folder)
+        return [self.open(names.mask(stage)) for stage in range(stages)]
 
     def open(self, name: str) -> Image:
         """One of the folder's OME-Zarr images."""
+        if self.finished and name in images_of(self.summary):
+            check_image(self.folder, self.summary, name)
         return open_image(f"{self.folder.url}/{name}", axes=self.axes, storage_options=self.folder.options)
 
     def require_finished(self) -> None:
         if not self.finished:
             raise InputError(f"the run in {self.folder} is unfinished. Run the same command again to resume it.")
+
+    def require_whole(self) -> None:
+        """Refuse a run that is unfinished, or that has lost any part of its labels, masks or tables."""
+        summary = self.summary
+        with blame(f"{self.folder} cannot be read"):
+            for name in images_of(summary):
+                check_image(self.folder, summary, name)
+            check_table(self.folder, names.OBJECTS, summary["objects"])
+            if summary["audit"]:
+                check_table(self.folder, names.AUDIT, summary["audit"]["missed_objects"])
 
 
 def open_result(

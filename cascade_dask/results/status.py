@@ -5,9 +5,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from cascade_dask.errors import InputError, blame
+from cascade_dask.errors import blame
 from cascade_dask.results import names
 from cascade_dask.results.folder import Folder
+from cascade_dask.results.records import read_run, read_summary
 
 BEAT_S = 5.0
 """How often a live run writes its status."""
@@ -26,9 +27,7 @@ def status(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] |
 
 
 def _status(folder: Folder) -> dict[str, Any]:
-    if folder.read_json(names.RUN) is None:
-        raise InputError(f"{folder} holds no run")
-    if summary := folder.read_json(names.SUMMARY):
+    if summary := read_summary(folder, "cohort" in read_run(folder)["identity"]):
         return {"state": "finished", "objects": summary["objects"], "seconds": summary["seconds"]}
     found: dict[str, Any] = folder.read_json(names.STATUS) or {"state": "lost", "step": "starting", "time": 0}
     found["silent_seconds"] = round(time.time() - found.pop("time"), 1)

@@ -13,7 +13,7 @@ from cascade_dask.planning.cascade import Cascade
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.planning.region import own_coordinates
 from cascade_dask.results.folder import to_json
-from cascade_dask.results.names import FORMAT_VERSION
+from cascade_dask.storage.names import FORMAT_VERSION
 
 _LIBRARIES = ("cascade-dask", "dask", "distributed", "numpy", "scipy", "tensorstore", "tifffile", "torch", "zarr")
 _SECRET_WORDS = ("secret", "token", "password", "credential", "api_key", "apikey", "access_key")

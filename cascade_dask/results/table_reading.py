@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,9 @@ import numpy as np
 
 from cascade_dask.errors import InputError, blame
 from cascade_dask.image import Array
+from cascade_dask.results import names
 from cascade_dask.results.folder import Folder
+from cascade_dask.results.records import RUN_AGAIN
 
 if TYPE_CHECKING:
     import pandas
@@ -18,10 +21,25 @@ Rows = dict[str, Array]
 
 
 def part_names(folder: Folder, name: str) -> list[str]:
-    parts = [f"{name}/{part}" for part in folder.names(name) if part.startswith("part-")]
+    parts = [f"{name}/{part}" for part in folder.names(name) if re.fullmatch(names.TABLE_PART, part)]
     if not parts:
-        raise InputError(f"{folder} has lost its {name}")
+        raise InputError(f"{folder} has lost its {name}. {RUN_AGAIN}")
     return parts
+
+
+def count_rows(folder: Folder, name: str) -> int:
+    """The rows of a table, from the footers of its parts."""
+    import pyarrow.parquet as pq
+
+    rows = 0
+    for part in part_names(folder, name):
+        fs, path = folder.locate(part)
+        with blame(f"{folder} cannot be read"), fs.open(path, "rb") as file:
+            try:
+                rows += pq.read_metadata(file).num_rows
+            except ValueError:
+                raise InputError(f"{folder}/{part} is damaged. {RUN_AGAIN}") from None
+    return rows
 
 
 def read_part(folder: Folder, name: str, rows: bool = True) -> pandas.DataFrame:

@@ -38,7 +38,7 @@ class Reported(Progress):
         self._write("failed" if error else "stopped", error)
         with suppress(Exception):
             if self.claim.has_begun and self.claim.folder.read_json(names.SUMMARY):
-                self.claim.folder.remove(names.JOURNAL)  # A last beat may have crossed its removal.
+                self.claim.clear_journal()  # A last beat may have crossed its removal.
 
     def start(self, title: str, unit: str = "blocks") -> None:
         super().start(title, unit)
