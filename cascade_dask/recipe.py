@@ -54,12 +54,7 @@ def as_cascade(cascade: Any) -> Cascade:
 
 def cascade_files(cascade: Cascade) -> list[str]:
     """The files and folders that a cascade's detectors read."""
-    files = []
-    for stage in cascade.stages:
-        source, target = (getattr(stage.model, key, None) for key in ("path", "target"))
-        files += [os.fspath(source)] if isinstance(source, str | os.PathLike) else getattr(source, "paths", ())
-        files += [str(target.file)] if isinstance(target, Target) and target.file else []
-    return files
+    return [file for stage in cascade.stages for file in stage.model.files()]
 
 
 def save_cascade(cascade: Cascade, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:

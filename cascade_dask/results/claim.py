@@ -25,7 +25,7 @@ _ANY_AUDIT = {"audit": None}
 _MARKS = {
     names.REPORT: names.REPORT_MARK,
     names.SUMMARY: rb'"format_version"|\A\W*\Z|\A\{\s*"\w*\Z',
-    names.IMAGES_TABLE: rb"image\W+status\W+objects\W+recall",
+    names.IMAGES_TABLE: rb"image\W+status\W+objects",
 }
 
 

@@ -35,9 +35,7 @@ def identity(recipe: dict[str, Any], image: Image, region: Box | None) -> dict[s
 
 def inputs(cascade: Cascade, image: Image) -> list[str]:
     """The files and folders that a run reads."""
-    paths = (getattr(stage.model, "path", None) for stage in cascade.stages)
-    named = [item for path in paths for item in (path.paths if isinstance(path, Image) else [path])]
-    return [*image.paths, *(path for path in named if isinstance(path, str))]
+    return [*image.paths, *(file for stage in cascade.stages for file in stage.model.files())]
 
 
 def summary(

@@ -28,7 +28,7 @@ WITNESSES = "witnesses.json"
 PRODUCTS = (SUMMARY, REPORT, LABELS, OBJECTS, AUDIT, COVERAGE, CALIBRATION, MASKS, WITNESSES, CHECKSUMS, JOURNAL)
 """All that `overwrite` removes, in order. Of a folder, only the run's own files go."""
 
-RESERVED = (RUN, LOCK, IMAGES_TABLE, *(name for name in PRODUCTS if name != JOURNAL))
+RESERVED = (RUN, LOCK, IMAGES_TABLE, *PRODUCTS)
 """Where no other command's output may go."""
 
 TABLE_PART = r"part-\d+\.parquet"
@@ -44,7 +44,6 @@ RUN_FILES = Contents(
     rf"{CHECKSUMS}/(stamp\.json|part-[\w-]+\.npz)?",
     # A run's id, and under it a folder for each stage, merge and table.
     rf"{JOURNAL}/([0-9a-f]{{12}}/([\w-]+(\.parquet)?/)*([\w.-]+\.(npz|json|parquet))?)?",
-    rf"{JOURNAL}/[0-9a-f]{{12}}/repeat/.*",
 )
 
 COHORT_FILES = Contents(RUN_FILES.pattern, re.escape(IMAGES_TABLE), rf"{IMAGES}/([^/]+/({RUN_FILES.pattern})?)?")
