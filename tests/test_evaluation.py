@@ -12,7 +12,6 @@ from scipy.optimize import linear_sum_assignment
 import cascade_dask as cd
 from cascade_dask.detectors import Intensity
 from cascade_dask.errors import InputError
-from cascade_dask.evaluation import label_image
 from cascade_dask.evaluation.scores import Score
 
 IMAGE = blobs((12, 50, 60), sigma=1.5)
@@ -21,7 +20,7 @@ TRUTH = np.roll(IMAGE, 2, -1) > 1040
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(label_image, "_TILE_VOXELS", 2**7)
+    monkeypatch.setattr("cascade_dask.image.tiles._TILE_VOXELS", 2**7)
 
 
 @pytest.fixture(scope="module")

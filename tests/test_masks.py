@@ -1,11 +1,13 @@
 """A mask as a gate: the objects that touch it, whole, whatever the blocks."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 import shapely
 from helpers import blobs, reference, subset
+from matplotlib.image import imsave
 from PIL import Image
 from scipy import ndimage
 from skimage.draw import polygon2mask
@@ -13,7 +15,11 @@ from skimage.measure import regionprops
 
 import cascade_dask as cd
 from cascade_dask.detectors import Boxes, Intensity, Mask
+from cascade_dask.detectors.base import Patch, View
 from cascade_dask.errors import InputError
+from cascade_dask.evaluation.label_image import open_labels
+from cascade_dask.geometry import Box
+from cascade_dask.readers import open_marked
 
 IMAGE = blobs((150, 180), share=0.2)
 DENSE = reference(IMAGE, 1000)
@@ -124,16 +130,163 @@ def test_an_indexed_picture(run, tmp_path, palette, indices):
     picture.putpalette(palette)
     picture.save(tmp_path / "a.png")
     np.testing.assert_array_equal(run([cd.Stage(Mask(tmp_path / "a.png"), 1), fine()], IMAGE).labels, touching(DISC))
-    with pytest.warns(cd.CascadeWarning, match="marks nothing"):
-        assert run([cd.Stage(Mask(tmp_path / "a.png", 3), 1), fine()], IMAGE).count == 0
+    with pytest.raises(InputError, match=r"label is 3, but .* only 0 \(88.9%\), (1|255) \(11.1%\)"):
+        run([cd.Stage(Mask(tmp_path / "a.png", 3), 1), fine()], IMAGE)
     with pytest.raises(InputError, match="no min_size"):
         cd.Cascade([cd.Stage(Mask(tmp_path / "a.png"), min_size=9), fine()])
 
 
-def test_a_crop_is_not_stretched_silently(run):
-    with pytest.warns(cd.CascadeWarning, match="stretched unevenly"):
-        result = run([cd.Stage(Mask(DISC[:100, :70]), 1), fine()], IMAGE)
-    assert "stretched unevenly" in result.summary["warnings"][0]
-    mask, image = cd.open_image(DISC[:30, :36], voxel_size=2), cd.open_image(IMAGE, voxel_size=1)
-    with pytest.warns(cd.CascadeWarning, match="72 um wide, and the image 180 um"):
-        run([cd.Stage(Mask(mask)), fine()], image)
+def painted(inside, outside):
+    return np.where(DISC[..., None], inside, outside).astype(np.uint8)
+
+
+def marked(mask, image=IMAGE, level=0):
+    """Where the detector scores 1, on a whole level."""
+    image = cd.open_image(image)
+    level = image.level(level)
+    scorer = mask.load(View(image, level, (0,), open_marked), "cpu")
+    return next(scorer.scores([Patch(np.zeros((1, *level.shape)), Box.of(level.shape), level.shape)], None))
+
+
+def as_truth(path, label=None):
+    labels = open_labels(path, ("y", "x"), [IMAGE.shape], None, label).read(0, Box.of(IMAGE.shape))[0]
+    return labels != 0 if label is None else labels == label
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside", "label"),
+    [
+        ((1, 1, 1), (0, 0, 0), None),
+        ((255, 255, 255, 255), (0, 0, 0, 255), None),
+        ((255, 255), (0, 255), None),
+        ((0, 255), (255, 0), None),
+        ((0, 0, 0, 255), (255, 255, 255, 0), None),
+        ((255, 0, 0, 90), (255, 0, 0, 0), None),
+        ((255, 200, 0), (0, 0, 0), None),
+        ((3, 0, 0), (1, 0, 0), 3),
+        ((2, 2, 2), (1, 1, 1), 2),
+        ((255, 0, 0), (255, 255, 255), 0xFF0000),
+    ],
+)
+def test_a_picture_means_the_same_as_a_mask_and_as_labels(tmp_path, inside, outside, label):
+    Image.fromarray(painted(inside, outside)).save(tmp_path / "a.png")
+    for source in [tmp_path / "a.png", *([painted(inside, outside)] if len(inside) > 2 else [])]:
+        np.testing.assert_array_equal(marked(Mask(source, label)), DISC)
+        np.testing.assert_array_equal(as_truth(source, label), DISC)
+
+
+def test_a_colour_map_is_refused_with_the_label_that_reads_it(run, tmp_path):
+    imsave(tmp_path / "a.png", DISC)
+    with pytest.raises(InputError, match=r"4456788 \(the colour #440154, 88.9%\), (\d+) .* no 0") as refusal:
+        run([cd.Stage(Mask(tmp_path / "a.png"), 1), fine()], IMAGE)
+    label = int(re.search(r"(\d+) \(the colour #\w+, 11.1%", str(refusal.value))[1])
+    np.testing.assert_array_equal(
+        run([cd.Stage(Mask(tmp_path / "a.png", label), 1), fine()], IMAGE).labels, touching(DISC)
+    )
+
+
+def with_corner(picture, colour):
+    picture[:9, :9] = colour
+    return picture
+
+
+@pytest.mark.parametrize(
+    ("picture", "message"),
+    [
+        (DISC + 1, r"hold 1 \(88.9%\), 2 \(11.1%\), but no 0"),
+        (painted((255, 0, 0), (255, 255, 255)), "no 0"),
+        (painted((68, 1, 84), (68, 1, 84)), "no 0"),
+        (np.where(DISC, 0.9, 0.02), "probabilities"),
+        (np.where(DISC, 1, np.nan), "hold nan"),
+        (np.where(DISC, 1, -1), "hold -1"),
+        (cd.open_image(painted((1, 0), (0, 1)), axes="yxc"), "2 channels"),
+        (with_corner(painted((255, 0, 0), (255, 255, 255)), 0), "either may be the background"),
+        (with_corner(painted((255, 255, 255, 255), (0, 0, 0, 255)), 0), "transparent parts"),
+        (with_corner(np.random.default_rng(0).integers(0, 256, (*DISC.shape, 3), np.uint8), 0), "1,024 colours"),
+    ],
+)
+def test_a_picture_without_a_clear_background_is_refused(picture, message):
+    for read in (lambda: marked(Mask(picture)), lambda: as_truth(picture)):
+        with pytest.raises(InputError, match=message):
+            read()
+
+
+def test_several_colours_make_one_mask_but_no_labels():
+    picture = with_corner(painted((255, 0, 0, 255), (0, 0, 0, 0)), (0, 0, 255, 255))
+    np.testing.assert_array_equal(marked(Mask(picture)), picture[..., 3] > 0)
+    np.testing.assert_array_equal(as_truth(picture, 0xFF0000), DISC)
+    with pytest.raises(InputError, match="one object or for many"):
+        as_truth(picture)
+
+
+def test_an_empty_mask_is_refused():
+    with pytest.raises(InputError, match="marks nothing"):
+        marked(Mask(np.zeros_like(DISC)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "message"),
+    [
+        ((60, 150, 150), (2, 1, 1), "along y the mask spans 150 um"),
+        ((20, 200, 200), (2, 1, 1), "along z the mask spans 40 um, .* the image spans 120 um"),
+        ((60, 200, 198), (2, 1, 1), "along x"),
+        ((100, 100), 1, "along y"),
+        ((30, 36), 2, "along y"),
+        ((100, 70), None, "other proportions"),
+        ((100, 200), None, "other proportions"),
+        ((150, 150), None, "too near in size"),
+        ((256, 256), None, "too near in size"),
+        ((20, 200, 200), None, "number of planes"),
+        ((58, 200, 200), None, "number of planes"),
+        ((5, 100, 100), None, "number of planes"),
+    ],
+)
+def test_a_crop_is_refused(shape, size, message):
+    image = cd.open_image(np.zeros((60, 200, 200), np.uint8), voxel_size=(2, 1, 1))
+    with pytest.raises(InputError, match=message):
+        marked(Mask(cd.open_image(np.ones(shape, bool), voxel_size=size)), image)
+
+
+@pytest.mark.parametrize(
+    ("factors", "size"),
+    [((3, 1, 1), (6, 1, 1)), ((1, 7, 3), (2, 7, 3)), ((1, 1, 1), 9), ((1, 4, 4), None), ((3, 6, 6), None)],
+)
+def test_a_resized_mask_of_the_whole_field_is_placed(factors, size):
+    image = cd.open_image(np.zeros((12, 96, 120), np.uint8), voxel_size=(2, 1, 1))
+    small = np.random.default_rng(0).random(-(-np.array([12, 96, 120]) // factors)) < 0.3
+    wanted = np.kron(small, np.ones(factors, bool))[:12, :96, :120]
+    np.testing.assert_array_equal(marked(Mask(cd.open_image(small, voxel_size=size)), image), wanted)
+
+
+@pytest.mark.parametrize(("axes", "level"), [("yx", 0), ("yx", 2), ("zyx", 0), ("zyx", 1), ("tzyx", 0)])
+def test_a_run_and_its_outlines_are_masks(run, tmp_path, axes, level):
+    image = cd.open_image(blobs((2, 5, 41, 50)[-len(axes) :], sigma=1, share=0.1), axes=axes)
+    first = run([cd.Stage(Intensity(), level, 1000 if level == 0 else 900)], image)
+    wanted = np.kron(first.labels.compute(), np.ones(np.array(first.level().factors, int), int))
+    wanted = wanted[Box.of(image.levels[0].shape).slices]
+    assert wanted.max() > 1
+    outlines = cd.export_objects(first, "qupath", tmp_path / "found.geojson")
+    for source in (first, first.path, outlines):
+        for label, mask in ((None, wanted > 0), (2, wanted == 2)):
+            np.testing.assert_array_equal(marked(Mask(source, label), image), mask)
+    np.testing.assert_array_equal(marked(Mask(outlines), image, 1), marked(Mask(wanted), image, 1))
+    with pytest.raises(InputError, match="not GeoJSON"):
+        marked(Mask(cd.export_objects(first, "coco", tmp_path / "found.json")), image)
+
+
+def test_ignored_annotations_are_left_out_unless_named(tmp_path):
+    boxes = {"Tumor": (10, 10, 90, 90), "Ignore*": (50, 50, 130, 130), "Region*": (0, 0, 170, 140)}
+    areas = {name: np.zeros(IMAGE.shape, bool) for name in boxes}
+    features = []
+    for name, (left, top, right, bottom) in boxes.items():
+        areas[name][top:bottom, left:right] = True
+        geometry = shapely.geometry.mapping(shapely.box(left, top, right, bottom))
+        features.append({"geometry": geometry, "properties": {"classification": {"name": name}}})
+    path = tmp_path / "drawn.geojson"
+    path.write_text(json.dumps(features))
+    for label in (None, "Tumor", "Region*"):
+        np.testing.assert_array_equal(marked(Mask(path, label)), areas[label or "Tumor"] & ~areas["Ignore*"])
+    np.testing.assert_array_equal(marked(Mask(path, "Ignore*")), areas["Ignore*"])
+    path.write_text(json.dumps(features[1:]))
+    with pytest.raises(InputError, match="only ignored annotations"):
+        marked(Mask(path))

@@ -14,7 +14,7 @@ from cascade_dask import checks, units
 from cascade_dask.components import Raster
 from cascade_dask.errors import InputError, RunError, blame
 from cascade_dask.evaluation.compare_boxes import by_boxes
-from cascade_dask.evaluation.label_image import Census, filled_tiles, one_class, open_labels, tile_shape
+from cascade_dask.evaluation.label_image import Census, filled_tiles, one_class, open_labels
 from cascade_dask.evaluation.layers import Layer
 from cascade_dask.evaluation.overlaps import Overlaps, overlaps
 from cascade_dask.evaluation.points import is_table, read_points
@@ -22,6 +22,7 @@ from cascade_dask.evaluation.rates import Blocks, Rates, rates
 from cascade_dask.evaluation.scores import Score, most_pairs
 from cascade_dask.geometry import Box, Grid, Ints, Level, by_value, holders, map_bounds, map_box
 from cascade_dask.image import Array, Image
+from cascade_dask.image.tiles import tile_shape
 from cascade_dask.planning.region import own_coordinates, parse_region
 from cascade_dask.results import names
 from cascade_dask.results.folder import Folder
@@ -88,7 +89,9 @@ def evaluate(
     elif label is not None:
         if is_table(truth) or isinstance(truth, Result):
             raise InputError(f"label is {label}, but it applies to a mask of several classes only")
-        truth = one_class(open_labels(truth, image.axes, [base.shape, found.level.shape], storage_options), label)
+        truth = one_class(
+            open_labels(truth, image.axes, [base.shape, found.level.shape], storage_options, label), label
+        )
     box = parse_region(result.summary["region"] if region is None else region, image)
     inside, iou = box or Box.of(base.shape), checks.number("iou", iou, 0, 1)
     with open_progress(progress) as shown, blame(f"the run in {result.path} cannot be scored", RunError):

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cascade_dask.evaluation.label_image import read_labels, stored_tiles, tile_shape
+from cascade_dask.evaluation.label_image import read_labels
 from cascade_dask.geometry import Box, Grid, Ints, Level, holders, map_bounds, map_box
 from cascade_dask.image import Array, Image
+from cascade_dask.image.tiles import stored_tiles, tile_shape
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Layer:
     def tiles(self, region: Box, grid: Level, tiles: Grid) -> Ints:
         """The tiles of `grid` in which this layer may hold a label of `region`, a box of `grid`."""
         own = tile_shape(self.labels.levels[0].chunks, self.level.shape)
-        boxes = np.array(stored_tiles(self.labels, map_box(region, grid, self.level), own), np.int64)
+        boxes = np.array(stored_tiles(self.labels.sources[0], map_box(region, grid, self.level), own), np.int64)
         corners = boxes.reshape(-1, 2, len(own))
         lo, hi = map_bounds(corners[:, 0], corners[:, 1], self.level, grid)
         return tiles.touched(np.maximum(lo, region.lo), np.minimum(hi, region.hi))

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cascade_dask.components import Raster, components
-from cascade_dask.evaluation.label_image import tile_shape
 from cascade_dask.evaluation.layers import Layer
 from cascade_dask.geometry import Box, Grid, Ints, Level
+from cascade_dask.image.tiles import tile_shape
 
 _MAX_THREADS = 8
 

@@ -35,7 +35,8 @@ def open_marks(
     if not is_table(labels):
         if diameter is not None:
             raise InputError("diameter is given, but the labels are an image. It applies to points only.")
-        return Painted(open_labels(labels, image.axes, [base.shape], storage_options), region, background, label, seed)
+        painted = open_labels(labels, image.axes, [base.shape], storage_options, label, background)
+        return Painted(painted, region, background, label, seed)
     if background or label is not None:
         raise InputError("points have no values, so label does not apply, and background can only be 0")
     if diameter is None:

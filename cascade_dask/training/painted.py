@@ -5,12 +5,10 @@ from collections import defaultdict
 import numpy as np
 
 from cascade_dask.errors import InputError
-from cascade_dask.evaluation.label_image import Census, filled_tiles, read_labels
+from cascade_dask.evaluation.label_image import MAX_CLASSES, Census, filled_tiles, read_labels
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array, Image
 from cascade_dask.training.marks import BACKGROUND, OBJECT, UNLABELLED, Marks, any_cells, cell_box, cell_shape
-
-_MAX_CLASSES = 8
 
 
 class Painted(Marks):
@@ -65,13 +63,13 @@ class Painted(Marks):
 
     def _check(self, census: Census) -> None:
         values = census.values
-        name, shown = self.image.location, ", ".join(map(str, sorted(values)[:_MAX_CLASSES]))
+        name, shown = self.image.location, ", ".join(map(str, sorted(values)[:MAX_CLASSES]))
         if not values:
             raise InputError(f"the labels in {name} are 0 in all of {self.whole.describe(self.image.axes)}")
         for key, value in (("background", self.background), ("label", self.label)):
             if value and value not in values:
                 raise InputError(f"{key} is {value}, but the labels in {name} hold only 0, {shown}")
-        if self.background is None and len(values) <= _MAX_CLASSES and not census.is_mask:
+        if self.background is None and len(values) <= MAX_CLASSES and not census.is_mask:
             raise InputError(
                 f"the labels in {name} hold 0, {shown}, which could be strokes or a mask. For strokes, give "
                 "the value of the background strokes, as in --background 1; 0 is then unlabelled. "
