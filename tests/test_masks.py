@@ -269,7 +269,9 @@ def test_a_run_and_its_outlines_are_masks(run, tmp_path, axes, level):
     for source in (first, first.path, outlines):
         for label, mask in ((None, wanted > 0), (2, wanted == 2)):
             np.testing.assert_array_equal(marked(Mask(source, label), image), mask)
-    np.testing.assert_array_equal(marked(Mask(outlines), image, 1), marked(Mask(wanted), image, 1))
+    np.testing.assert_array_equal(
+        marked(Mask(outlines), image, 1), marked(Mask(cd.open_image(wanted, axes=axes)), image, 1)
+    )
     with pytest.raises(InputError, match="not GeoJSON"):
         marked(Mask(cd.export_objects(first, "coco", tmp_path / "found.json")), image)
 

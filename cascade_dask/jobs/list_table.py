@@ -44,20 +44,12 @@ _FILE = re.compile(r".*\S\.[a-z][a-z0-9]{1,6}/?|\w+://.*", re.IGNORECASE)
 _MISSING = ("", "-", "na", "n/a", "nan", "none", "null")
 
 
-class _Opening(NamedTuple):
-    source: Any
-    options: dict[str, Any]
-
-
-class Entry(_Opening):
+class Entry(NamedTuple):
     """An image of a cohort, with what its row of a table gives: keywords for `open_image`, and a mask's path."""
 
-    mask: str | None
-
-    def __new__(cls, source: Any, options: dict[str, Any], mask: str | None = None) -> "Entry":
-        entry = super().__new__(cls, source, options)
-        entry.mask = mask
-        return entry
+    source: Any
+    options: dict[str, Any]
+    mask: str | None = None
 
 
 def read_list(text: str, name: str, folder: Path) -> list[tuple[str, Entry]]:
