@@ -161,3 +161,13 @@ def test_calibrate_and_run_by_command(tmp_path, client):
     assert all(text in printed for text in ("Calibration: recall about", "no missed object there", "95% interval"))
     for args in (["--recall", 99, "-o", "new.toml"], ["-o", "fine.toml", "--overwrite"], ["-o", "out/tuned.toml"]):
         assert cli("calibrate", "fine.toml", "a.zarr", *args, cwd=tmp_path).returncode == 2
+
+
+def test_until_stops_even_where_calibration_picks_no_gate(run):
+    stages, image = [cd.Stage(Intensity(), block=8)], np.ones((64, 64), np.uint8)
+    with pytest.warns(cd.CascadeWarning, match="No gate is used"):
+        stopped = run(stages, image, recall=0.99, until=0)
+    assert not stopped.finished
+    assert (stopped.stop["stage"], stopped.stop["blocks_flagged"]) == (0, 64)
+    with pytest.warns(cd.CascadeWarning, match="No gate is used"):
+        assert run(stages, image, stopped.path, recall=0.99).count == 1

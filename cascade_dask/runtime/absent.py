@@ -27,8 +27,11 @@ _FINER_CHUNKS = 16
 # Levels further down matter only if the one between is incomplete too, which leaves many chunks to notice it by.
 _DISTANT_CHUNKS_READ = 2
 _READ_VOXELS = 2**24
-# How far, in coarse voxels, the widest filter that pyramids are made with spreads a voxel: Lanczos.
-_FILTER_REACH = 3
+# What a pyramid's filter spreads from a stored chunk is faint beside its origin. Each pair is a distance in coarse
+# voxels, and the share that can be left there: a Gaussian's or a Lanczos filter's lobes, and a spline's ringing.
+_SPREAD = ((3, 0.5), (8, 0.01))
+_VOXELS_ASKED_ABOUT = 256
+_COMPARED_SIDE = 32
 
 
 class AbsentChunks:
@@ -52,7 +55,7 @@ class AbsentChunks:
             if blank := self._blank_chunks(slab.box, voxels):
                 where = f"stage {self.plan.bound.index}, {slab.box.describe(self.image.axes)}"
                 retried(
-                    functools.partial(self._check_blank, slab.box, blank, channel),
+                    functools.partial(self._check_blank, slab, blank, channel),
                     lambda: f"{where}: reading failed, in the levels that absent chunks are compared with",  # noqa: B023
                 )
 
@@ -75,8 +78,8 @@ class AbsentChunks:
     def _chunks(self) -> Grid:
         return Grid(self.level.shape, self.level.chunks)
 
-    def _check_blank(self, box: Box, blank: list[int], channel: int) -> None:
-        area = map_box(box, self.plan.bound.level, self.level)
+    def _check_blank(self, slab: Slab, blank: list[int], channel: int) -> None:
+        area = map_box(slab.box, self.plan.bound.level, self.level)
         for coarser in range(self.index + 1, len(self.image)):
             self._check_coarser(area, blank, channel, coarser)
         fresh = [chunk for chunk in blank if (chunk, channel) not in self._passed]
@@ -92,7 +95,7 @@ class AbsentChunks:
         boxes = [self._chunks.box(chunk) for chunk in fresh] if finer_levels else []
         absent = [box for box, exists in zip(boxes, self.source.stored(boxes, channel), strict=True) if not exists]
         for finer in finer_levels if absent else ():
-            self._check_finer(absent, channel, finer)
+            self._check_finer(slab, absent, channel, finer)
         self._passed.update((chunk, channel) for chunk in fresh)
 
     def _check_coarser(self, area: Box, blank: list[int], channel: int, coarser: int) -> None:
@@ -101,7 +104,7 @@ class AbsentChunks:
         over_blank = self._over_blank(window, level, area, blank)
         if not over_blank.any():
             return
-        wide = window.grow([_FILTER_REACH] * len(window.lo)).meet(Box.of(level.shape))
+        wide = window.grow([max(reach for reach, _ in _SPREAD)] * len(window.lo)).meet(Box.of(level.shape))
         voxels = source.read(wide, [channel])[0]
         is_data = ~_is_fill(voxels, source.fill) & ~_is_fill(voxels, self.source.fill)
         if not (is_data[window.within(wide)] & over_blank).any():
@@ -115,12 +118,12 @@ class AbsentChunks:
             return
         from scipy.ndimage import maximum_filter
 
-        # What a smoothing filter has spread from the stored chunks nearby is faint beside its origin.
         contrast = np.where(is_data, np.abs(np.nan_to_num(voxels) - np.nan_to_num(np.float64(source.fill))), 0)
-        nearby = maximum_filter(np.where(over_absent, 0, contrast), 2 * _FILTER_REACH + 1)
-        points = np.argwhere(over_absent & (contrast > nearby / 2)) + wide.lo
-        # Chunks beyond the slab have not been asked about.
-        points = points[:: max(len(points) // _FINER_CHUNKS, 1)]
+        for reach, share in _SPREAD:
+            over_absent &= contrast > share * maximum_filter(contrast, 2 * reach + 1)
+        points = np.argwhere(over_absent) + wide.lo
+        points = points[:: max(len(points) // _VOXELS_ASKED_ABOUT, 1)]
+        # A voxel at the slab's side also lies over chunks that have not been asked about.
         margin = self._margin(level)
         under = [map_box(Box.between(point, point + 1).grow(margin), level, self.level) for point in points]
         for box, exists in zip(under, self.source.stored(under, channel), strict=True):
@@ -147,7 +150,7 @@ class AbsentChunks:
             flags = reduce_spans(flags, first[:length, axis], stop[:length, axis], axis, np.minimum)
         return flags
 
-    def _check_finer(self, absent: list[Box], channel: int, finer: int) -> None:
+    def _check_finer(self, slab: Slab, absent: list[Box], channel: int, finer: int) -> None:
         fine, source = self.image.levels[finer], self.image.sources[finer]
         ratio = np.divide(self.level.factors, fine.factors)
         step = tuple(np.ceil(ratio).astype(int).tolist())
@@ -162,7 +165,7 @@ class AbsentChunks:
         for box, under, exists in zip(absent, areas, source.stored(areas, channel), strict=True):
             for chunk in self._stored_within(under, finer, channel)[:most_read] if exists else ():
                 for part in _readable(chunk.cells(step).scale(step).meet(under), step):
-                    if self._shows_data(part, finer, channel, step):
+                    if self._shows_data(slab, part, finer, channel, step):
                         raise self._incomplete(box, finer)
 
     def _stored_within(self, under: Box, finer: int, channel: int) -> list[Box]:
@@ -176,7 +179,7 @@ class AbsentChunks:
         stored = self.image.sources[finer].stored(chunks, channel)
         return [chunk for chunk, exists in zip(chunks, stored, strict=True) if exists]
 
-    def _shows_data(self, part: Box, finer: int, channel: int, step: tuple[int, ...]) -> bool:
+    def _shows_data(self, slab: Slab, part: Box, finer: int, channel: int, step: tuple[int, ...]) -> bool:
         source, fill = self.image.sources[finer], self.source.fill
         voxels = source.read(part, [channel])[0]
         if _is_fill(voxels, fill).all() or _is_fill(voxels, source.fill).all():
@@ -186,7 +189,24 @@ class AbsentChunks:
             return True
         if self.level != self.plan.bound.level:
             return False
-        return self._would_pass(reduce(source.read(part, self.plan.bound.channels), (1, *step), "mean"))
+        rebuilt = reduce(source.read(part, self.plan.bound.channels), (1, *step), "mean")
+        return self._would_pass(rebuilt) and not self._is_decimated(slab, finer, step)
+
+    def _is_decimated(self, slab: Slab, finer: int, step: tuple[int, ...]) -> bool:
+        """Whether the slab's level picks one finer voxel for each of its own, and so can drop a small object."""
+        contrast = np.nan_to_num(np.abs(slab.voxels[0] - np.float64(self.source.fill)))
+        brightest = np.add(np.unravel_index(contrast.argmax(), contrast.shape), slab.box.lo)
+        complete = Box.of(np.floor_divide(self.image.levels[finer].shape, step).tolist())
+        reach = [_COMPARED_SIDE // size for size in step]
+        window = Box.between(brightest, brightest + 1).grow(reach).meet(slab.box).meet(complete)
+        if not window.size:
+            return False
+        coarse = slab.voxels[0][window.within(slab.box)]
+        fine = self.image.sources[finer].read(window.scale(step), self.plan.bound.channels[:1])[0]
+        if any(np.array_equal(coarse, reduce(fine, step, method)) for method in ("mean", "max")):
+            return False
+        picks = (fine[*map(slice, first, fine.shape, step)] for first in Box.of(step).points())
+        return any(np.array_equal(coarse, picked) for picked in picks)
 
     def _would_pass(self, rebuilt: Array) -> bool:
         """Whether the stage finds foreground in the rebuilt voxels that it does not find in an absent chunk."""
