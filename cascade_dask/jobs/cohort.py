@@ -18,14 +18,14 @@ from cascade_dask.errors import (
     redact,
 )
 from cascade_dask.image import Image
-from cascade_dask.jobs.listing import named_images
+from cascade_dask.jobs.listing import is_listing, named_images
 from cascade_dask.jobs.own_mask import require_one_mask
 from cascade_dask.jobs.runner import Member, Runner
 from cascade_dask.jobs.single import Request
 from cascade_dask.planning.cascade import Cascade
 from cascade_dask.readers import open_image
 from cascade_dask.readers.opening import Opening
-from cascade_dask.recipe import as_cascade
+from cascade_dask.recipe import as_cascade, cascade_files
 from cascade_dask.report.write import report_after_run
 from cascade_dask.results import names, summary
 from cascade_dask.results.claim import claim
@@ -35,6 +35,7 @@ from cascade_dask.runtime.launch import open_pool
 from cascade_dask.runtime.progress import Progress, open_progress
 from cascade_dask.runtime.session import Session
 from cascade_dask.runtime.status import Reported
+from cascade_dask.storage.guard import places_of
 
 if TYPE_CHECKING:
     from cascade_dask.runtime.pool import Pool
@@ -72,7 +73,7 @@ def run_cohort(
     request = Request(cascade.audited(audit), recall, region, None, max_blocks)
     identity = {"cohort": True, **summary.recipe_identity(cascade), "region": repr(region), "recall": recall}
     listed = [item for entry in named.values() for item in (entry.source, entry.mask)]
-    paths = [os.fspath(item) for item in listed if isinstance(item, str | os.PathLike)]
+    paths = [*places_of([*listed, images if is_listing(images) else None]), *cascade_files(cascade)]
     with ExitStack() as stack:
         held = stack.enter_context(claim(folder, identity, paths, overwrite))
         shown = stack.enter_context(open_progress(progress))
@@ -96,7 +97,7 @@ def run_cohort(
         if len(runner.bad_input) == len(rows):
             raise InputError(f"no image could be run. {rows[0]['image']}: {rows[0]['error']}")
         cohort = Cohort(folder, rows)
-        runner.begin()
+        held.begin()
         cohort.write()
         if earlier := runner.left_out(named):
             text = f"{len(earlier):,} image(s) that ran earlier are not named now, and are left out of the tables"

@@ -49,19 +49,6 @@ class Runner:
         if not held.is_new and (decision := held.folder.read_json(names.CALIBRATION)):
             self._share(decision)
 
-    def begin(self) -> None:
-        """Own the folder. Until the last image is done, it must not look finished."""
-        folder = self.claim.folder
-        if self.claim.has_begun:
-            return
-        for name in (names.SUMMARY, names.IMAGES_TABLE, names.REPORT):
-            folder.remove(name)
-        for image in folder.names(names.IMAGES) if self.claim.is_new else ():
-            inner = folder.inside(f"{names.IMAGES}/{image}")
-            for name in (*names.PRODUCTS, names.RUN) if inner.read_json(names.RUN) else ():
-                inner.remove(name)
-        self.claim.begin()
-
     def left_out(self, named: Collection[str]) -> list[str]:
         """The other images that have a run in the folder."""
         others = (name for name in self.claim.folder.names(names.IMAGES) if name not in named)
@@ -129,7 +116,7 @@ class Runner:
                 # A recipe that cannot work must not cost the runs that it would replace.
                 with self._pool_on(image) as pool:
                     with_mask(self.request).rehearse(image, pool)
-            self.begin()
+            self.claim.begin()
             calibrated_itself = ((folder.read_json(names.RUN) or {}).get("identity") or {}).get("recall")
             request = self.request if calibrated_itself or self._shared is None else self._shared
             found = with_mask(request).run(image, folder, progress, lambda: self._pool_on(image)).summary

@@ -44,6 +44,9 @@ class ImageCheck:
             return
         folder = self.claim.folder
         saved = folder.read_json(_STAMP)
+        records = self.claim.journal.all_records()
+        if saved is None and not records and names.SUMMARY not in folder.names():
+            return  # It was stopped before it read anything.
         if saved is None:
             raise InputError(
                 f"{folder} has no record of the voxels that its run read ({_STAMP}), so the image cannot "
@@ -54,15 +57,14 @@ class ImageCheck:
             raise InputError(f"{folder} has lost some of its {names.CHECKSUMS}. The result still opens. {_REMEDY}")
         if self.stamp.vouches_for(saved["stamp"]):
             return
-        self._compare([*parts, *self.claim.journal.all_records()])
+        self._compare([*parts, *records])
         if self.stamp.saved != saved["stamp"]:
             folder.write_json(_STAMP, saved | {"stamp": self.stamp.saved})
 
     def begin(self) -> None:
         """Own the folder. A new run notes the stamp of its image."""
-        has_begun = self.claim.has_begun
         self.claim.begin()
-        if self.claim.is_new and not has_begun:
+        if self.claim.folder.read_json(_STAMP) is None:
             self._save(0)
 
     def finish(self) -> None:

@@ -18,6 +18,7 @@ from cascade_dask.results.claim import Claim
 from cascade_dask.results.coverage import Coverage
 from cascade_dask.results.journal import Handover, Journal, Witness
 from cascade_dask.results.masks import Reason, write_mask
+from cascade_dask.results.result import Result
 from cascade_dask.runtime.audit import Audit, would_grow
 from cascade_dask.runtime.changes import ImageCheck
 from cascade_dask.runtime.merge import Tree
@@ -80,8 +81,7 @@ class Run:
         more = {"audit": audit, "calibration": session.cascade.calibration, "warnings": self.preflight.warnings}
         plans = self.preflight.plans
         content = summary.summary(session.cascade, session.image, plans, self._ends, self.region, seconds, more)
-        folder.write_json(names.SUMMARY, content)
-        folder.remove(names.JOURNAL)
+        self.claim.finish(content)
 
     def _stop(self, index: int, flagged: BlockSet) -> None:
         """Stop before a stage, with its mask written. It is the first if calibration has chosen no gate."""
@@ -98,6 +98,8 @@ class Run:
     def _revisit(self, done: dict[str, Any]) -> None:
         """Confirm that a finished run is this one, and enlarge its audit if that is asked for."""
         folder, share = self.claim.folder, self.pool.session.cascade.audit_share
+        if names.SUMMARY in folder.names():
+            Result(folder).require_whole()
         if (saved := folder.read_json(names.WITNESSES)) is None:
             raise InputError(
                 f"{folder} has lost its {names.WITNESSES}, so the detectors cannot be shown to be the same. The "
@@ -125,8 +127,9 @@ class Run:
                 folder.remove(name)
             done["audit"] = audit.write()
             done["seconds"] = round(done["seconds"] + time.monotonic() - self.started, 3)
-            folder.write_json(names.SUMMARY, done)
-        folder.remove(names.JOURNAL)
+            self.claim.finish(done)
+        else:
+            self.claim.clear_journal()
 
     def _prepare(self) -> Handover:
         """Try every stage before anything is written, so that bad input costs nothing."""
