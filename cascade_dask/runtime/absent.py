@@ -31,6 +31,7 @@ _READ_VOXELS = 2**24
 # voxels, and the share that can be left there: a Gaussian's or a Lanczos filter's lobes, and a spline's ringing.
 _SPREAD = ((3, 0.5), (8, 0.01))
 _VOXELS_ASKED_ABOUT = 256
+_PLACES_COMPARED = 4
 _COMPARED_SIDE = 32
 
 
@@ -194,19 +195,21 @@ class AbsentChunks:
 
     def _is_decimated(self, slab: Slab, finer: int, step: tuple[int, ...]) -> bool:
         """Whether the slab's level picks one finer voxel for each of its own, and so can drop a small object."""
-        contrast = np.nan_to_num(np.abs(slab.voxels[0] - np.float64(self.source.fill)))
-        brightest = np.add(np.unravel_index(contrast.argmax(), contrast.shape), slab.box.lo)
+        data = np.flatnonzero(~_is_fill(slab.voxels[0], self.source.fill))
         complete = Box.of(np.floor_divide(self.image.levels[finer].shape, step).tolist())
         reach = [_COMPARED_SIDE // size for size in step]
-        window = Box.between(brightest, brightest + 1).grow(reach).meet(slab.box).meet(complete)
-        if not window.size:
-            return False
-        coarse = slab.voxels[0][window.within(slab.box)]
-        fine = self.image.sources[finer].read(window.scale(step), self.plan.bound.channels[:1])[0]
-        if any(np.array_equal(coarse, reduce(fine, step, method)) for method in ("mean", "max")):
-            return False
-        picks = (fine[*map(slice, first, fine.shape, step)] for first in Box.of(step).points())
-        return any(np.array_equal(coarse, picked) for picked in picks)
+        for place in data[:: len(data) // _PLACES_COMPARED + 1]:
+            point = np.add(np.unravel_index(place, slab.box.shape), slab.box.lo)
+            window = Box.between(point, point + 1).grow(reach).meet(slab.box).meet(complete)
+            if not window.size:
+                continue
+            coarse = slab.voxels[0][window.within(slab.box)]
+            fine = self.image.sources[finer].read(window.scale(step), self.plan.bound.channels[:1])[0]
+            # Where the image is flat, every way to shrink it gives the same.
+            if not any(np.array_equal(coarse, reduce(fine, step, method)) for method in ("mean", "max")):
+                picks = (fine[*map(slice, first, fine.shape, step)] for first in Box.of(step).points())
+                return any(np.array_equal(coarse, picked) for picked in picks)
+        return False
 
     def _would_pass(self, rebuilt: Array) -> bool:
         """Whether the stage finds foreground in the rebuilt voxels that it does not find in an absent chunk."""
