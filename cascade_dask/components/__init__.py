@@ -5,6 +5,6 @@ Sparse objects make few runs, so everything after the threshold costs in proport
 
 from cascade_dask.components.pieces import Pieces
 from cascade_dask.components.raster import Raster, components
-from cascade_dask.components.runs import Runs, paint
+from cascade_dask.components.runs import Runs, encode, paint
 
-__all__ = ["Pieces", "Raster", "Runs", "components", "paint"]
+__all__ = ["Pieces", "Raster", "Runs", "components", "encode", "paint"]

@@ -85,7 +85,8 @@ class Raster:
         needs = np.hstack([self.steps < 0, self.steps > 0]) @ bits
         outer = np.flatnonzero(faces)
         run, step = np.nonzero(faces[outer, None] & needs == needs)
-        return outer[run], grid.ids(cells[outer[run]] + self.steps[step])
+        id_strides = np.array([math.prod(grid.shape[axis + 1 :]) for axis in range(len(self.shape))], np.int64)
+        return outer[run], grid.ids(cells[outer])[run] + (self.steps @ id_strides)[step]
 
 
 def components(count: int, first: Ints, second: Ints) -> Ints:

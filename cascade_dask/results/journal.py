@@ -20,6 +20,7 @@ from cascade_dask.planning.frontier import Outcome
 from cascade_dask.planning.hints import Hints
 from cascade_dask.results.folder import Folder, to_json
 from cascade_dask.results.read_log import ReadLog
+from cascade_dask.results.run_pages import PageWriter, read_pages
 
 _RECORD = re.compile(r"[\w-]+\.\d{20}-[0-9a-f]{8}\.npz")
 DAMAGE = (zipfile.BadZipFile, EOFError, ValueError)
@@ -96,7 +97,7 @@ class Journal:
         parts = (self.part(name) for name in self.folder.names(self.name) if "." not in name)
         return [part.path(f"scan/{record}") for part in parts for record in part.records(None)]
 
-    def write_record(self, report: Report, runs: Runs, reads: ReadLog) -> None:
+    def write_record(self, report: Report, pages: PageWriter, reads: ReadLog) -> None:
         outcome = report.outcome
         notes = {"witness": report.witness, "seconds": report.seconds, "clock": report.clock}
         arrays: dict[str, Any] = {
@@ -105,7 +106,7 @@ class Journal:
             "seeds": outcome.seeds,
         }
         arrays |= {"sizes": report.sizes, **report.hints._asdict(), "notes": np.array(to_json(notes).encode())}
-        self.folder.write_arrays(self.path(f"scan/{outcome.record}"), arrays | runs._asdict() | reads.arrays())
+        self.folder.write_arrays(self.path(f"scan/{outcome.record}"), arrays | pages.for_record() | reads.arrays())
 
     def read_report(self, record: str, tiling: Tiling) -> Report | None:
         """None if the record was damaged, as by a power cut; its blocks then run again."""
@@ -127,10 +128,11 @@ class Journal:
             notes["clock"],
         )
 
-    def read_runs(self, records: Iterable[str]) -> Iterable[Runs]:
+    def read_runs(self, records: Iterable[str], lo: Ints, hi: Ints) -> Iterable[Runs]:
+        """The pages of `records` that may have runs in any of the boxes from `lo` up to `hi`."""
         for record in records:
             with self.folder.arrays(self.path(f"scan/{record}")) as file:
-                yield Runs(*(file[key] for key in Runs._fields))
+                yield from read_pages(self.folder, self.path("pages"), file, lo, hi)
 
     def write_end(self, notes: dict[str, Any], handover: Handover) -> None:
         """Mark a gate as finished."""

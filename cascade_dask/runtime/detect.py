@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from cascade_dask.components import Runs
+from cascade_dask.components import Runs, encode
+from cascade_dask.components.runs import longest_run
 from cascade_dask.detectors.base import Patch, Scorer
 from cascade_dask.errors import InputError, RunError
 from cascade_dask.geometry import Box, Ints
@@ -62,15 +63,17 @@ class Detection:
 
     def runs(self, groups: Iterable[Ints]) -> Runs:
         """The foreground of blocks, given as arrays of neighbours."""
-        parts: list[Runs] = []
+        return Runs.join(list(self.parts(groups)), self.columns)
+
+    def parts(self, groups: Iterable[Ints]) -> Iterator[Runs]:
+        """The same foreground in small parts, so that the caller need not hold all of it."""
         for _, planes in itertools.groupby(self._scored(self._cuts(groups)), lambda item: item[0].block):
             cuts = list(planes)
             found = [(cut, scores) for cut, scores in cuts if scores is not None]
             if found or self.witness is None:
                 runs = self._encode(found, self.plan.bound.threshold)
                 self._testify(cuts[0][0], runs)
-                parts += runs
-        return Runs.join(parts, self.columns)
+                yield from runs
 
     def bounds(self, runs: Runs) -> tuple[Ints, Ints]:
         """The lower and upper corners of what `runs` stand for."""
@@ -95,13 +98,11 @@ class Detection:
         # A probability under half of the threshold is never near, and a forest saves much by not finishing it.
         return self.threshold / 2 if 0 < self.threshold <= 1 else -math.inf
 
-    def filled(self, groups: Iterable[Ints]) -> Runs:
-        """Blocks as all foreground, without calling the detector. Their voxels score 1."""
-        parts = []
+    def filled(self, groups: Iterable[Ints]) -> Iterator[Runs]:
+        """Blocks as all foreground, in parts, without calling the detector. Their voxels score 1."""
         for _, cuts in itertools.groupby(self._cuts(groups), lambda cut: cut.block):
             ones = [(cut, np.ones(cut.core.shape[-self.plan.window.ndim :], bool)) for cut in cuts]
-            parts += self._encode(ones, 0.5)
-        return Runs.join(parts, self.columns)
+            yield from self._encode(ones, 0.5)
 
     def _cuts(self, groups: Iterable[Ints]) -> Iterator[Cut]:
         for slab in self.reader.slabs(groups):
@@ -175,10 +176,10 @@ class Detection:
         elif bound.channels != self.channels or not self.reader.reads_voxels:
             held = self.reader.grid.box(first.block)
             voxels = self.reader.read(held, self.channels, first.block)
-        runs, encode = [], Runs.singly if bound.split else Runs.encode
+        runs = []
         for cut, scores in found:
             values = voxels[:, *cut.core.within(held)].reshape(-1, *scores.shape)
-            runs.append(encode(scores > threshold, [scores, *values], cut.core.lo, bound.raster))
+            runs += encode(scores > threshold, [scores, *values], cut.core.lo, bound.raster, bool(bound.split))
         return runs
 
     def _testify(self, cut: Cut, runs: list[Runs]) -> None:
@@ -186,7 +187,6 @@ class Detection:
         if self.witness is None or voxels > self.witness.voxels:
             core = cut.slab.voxels[:, *self.reader.grid.box(cut.block).within(cut.slab.box)]
             total = sum(float(part.sums[:, 0].sum()) for part in runs)
-            whole = Runs.join(runs, self.columns)
-            longest = whole.take(np.argmax(whole.stop - whole.start))[:2] if voxels else (0, 0)
+            longest = longest_run(runs)
             checksum = zlib.crc32(np.ascontiguousarray(core).data)
-            self.witness = Witness(cut.block, checksum, voxels, total, *map(int, longest))
+            self.witness = Witness(cut.block, checksum, voxels, total, *longest)

@@ -98,10 +98,11 @@ def merge_leaf(
     plan, raster = merge.plan, merge.plan.bound.raster
     own = leaves[leaves[:, 1] == node.first, 0]
     parts = [
-        r.take(np.isin(plan.tiling.split(plan.blocks_of(r.start))[0], own)) for r in merge.records.read_runs(records)
+        r.take(np.isin(plan.tiling.split(plan.blocks_of(r.start))[0], own))
+        for r in merge.records.read_runs(records, *plan.tiling.groups.bounds(own))
     ]
     runs = Runs.join(parts, score_columns(plan, session.image.channels))
-    ends, extra = runs[:2], {"start": runs.start, "stop": runs.stop}
+    ends, extra = (runs.start, runs.stop), {"start": runs.start, "stop": runs.stop}
     if plan.bound.finds_boxes:
         from cascade_dask.runtime import merge_boxes
 

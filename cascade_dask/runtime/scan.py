@@ -14,6 +14,7 @@ from cascade_dask.planning.hints import Hints
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.results.journal import Journal, Report, record_name
 from cascade_dask.results.read_log import ReadLog
+from cascade_dask.results.run_pages import PageWriter
 from cascade_dask.runtime.detect import detection_for
 from cascade_dask.runtime.session import Session
 
@@ -39,28 +40,26 @@ def scan(
         leads = _Leads(plan, job.by_seeds)
         claimed = BlockSet(tiling, {part.group: part.claimed for part in job.parts if part.claimed is not None})
         blocks = BlockSet(tiling, {part.group: part.bits for part in job.parts})
-        ran, found = BlockSet(tiling), []
+        ran = BlockSet(tiling)
+        pages = PageWriter(journal.folder, journal.path("pages"), plan, detection.columns)
         while blocks:
-            for part, find in ((blocks - filled, detection.runs), (blocks & filled, detection.filled)):
-                found.append(find(tiling.ids(*item) for item in part.bits.items()))
-                leads.follow(found[-1].start, found[-1].stop)
+            for part, find in ((blocks - filled, detection.parts), (blocks & filled, detection.filled)):
+                for runs in pages.record(find(tiling.ids(*item) for item in part.bits.items())):
+                    leads.follow(runs.start, runs.stop)
             ran.add(blocks)
             blocks = leads.reached.only(claimed.bits) - claimed - ran
             if time.perf_counter() - started > budget_s:
                 break
         if job.visits:
             fresh = np.array([visit.block for visit in job.visits if visit.record is None], np.int64)
-            found.append(detection.runs([fresh] if len(fresh) else []))
+            found = list(pages.record(detection.parts([fresh] if len(fresh) else [])))
             ran.add(BlockSet.of(tiling, fresh))
-            leads.follow(*_seeded(plan, journal, job.visits, found[-1]))
-    runs = Runs.join(found, detection.columns)
+            leads.follow(*_seeded(plan, journal, job.visits, Runs.join(found, detection.columns)))
     outcome = Outcome(record_name(label), ran, leads.reached - ran - claimed, np.concatenate(leads.seeds))
     seconds = time.perf_counter() - started
-    report = Report(
-        outcome, _sizes(plan, runs), Hints.join(detection.hints), detection.witness, seconds, clock + seconds
-    )
+    report = Report(outcome, pages.sizes(), Hints.join(detection.hints), detection.witness, seconds, clock + seconds)
     if ran:
-        journal.write_record(report, runs, ReadLog.of(plan.bound, detection.reader.source.reads))
+        journal.write_record(report, pages, ReadLog.of(plan.bound, detection.reader.source.reads))
     return report
 
 
@@ -88,7 +87,8 @@ def _seeded(plan: StagePlan, journal: Journal, visits: list[Visit], fresh: Runs)
     Following all of them instead would spread from a small region across any crowded image.
     """
     blocks = [visit.block for visit in visits]
-    earlier = journal.read_runs({visit.record for visit in visits if visit.record})
+    records = {visit.record for visit in visits if visit.record}
+    earlier = journal.read_runs(records, *plan.tiling.blocks.bounds(np.array(blocks)))
     own = Runs.join(
         [fresh, *(runs.take(np.isin(plan.blocks_of(runs.start), blocks)) for runs in earlier)], fresh.sums.shape[1]
     )
@@ -98,9 +98,3 @@ def _seeded(plan: StagePlan, journal: Journal, visits: list[Visit], fresh: Runs)
     labels = components(len(start), *plan.bound.raster.touching(start, stop))
     wanted = np.isin(labels, labels[np.isin(start, seeds[:, 0])]) & (first < len(own.start))
     return start[wanted], stop[wanted]
-
-
-def _sizes(plan: StagePlan, runs: Runs) -> Ints:
-    blocks, counts = np.unique(plan.blocks_of(runs.start), return_counts=True)
-    groups, member = np.unique(plan.tiling.split(blocks)[0], return_inverse=True)
-    return np.stack([groups, np.bincount(member, counts).astype(np.int64), np.bincount(member)], axis=1)
