@@ -163,8 +163,12 @@ def test_a_signal_stops_the_run_and_its_workers(project, number):
 
 
 def test_the_demo_finds_its_somas_with_fewer_calls(tmp_path):
-    from cascade_dask.demo.comparison import compare
+    from cascade_dask.demo.comparison import _is_demo, compare
 
     runs = compare(tmp_path, 1, print, (64, 128, 256), 2)
     assert [(figures["recall"], figures["precision"]) for figures in runs.values()] == [(1, 1), (1, 1)]
     assert runs["cascade"]["fine_calls"] < runs["dense"]["fine_calls"] == 8
+    assert _is_demo(tmp_path)
+    (tmp_path / "volume.ome.zarr/0/notes.txt").write_text("mine")
+    with pytest.raises(InputError, match=r"notes\.txt, which the demo did not write"):
+        compare(tmp_path, 1, print)

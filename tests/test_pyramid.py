@@ -115,12 +115,23 @@ def test_an_interrupted_pyramid_is_no_image_and_resumes(write, tmp_path, monkeyp
         first = tmp_path / "out.ome.zarr/0/c/0/0/0"
         written, server.before = first.stat().st_mtime_ns, lambda request: None
         source = zarr.open(tmp_path / "a")["0"]
-        source[0, 0, 0] += 1
-        with pytest.raises(InputError, match="has changed"):
-            write(f"{server.url}/a", levels=4)
-        source[0, 0, 0] -= 1
+        array = json.loads((tmp_path / "out.ome.zarr/0/zarr.json").read_text())
+        shard = array["chunk_grid"]["configuration"]["chunk_shape"]
+        for tile in [(0, 0, 0), (0, 1, 1)]:
+            voxel = tuple(np.multiply(tile, shard).tolist())
+            source[voxel] += 1
+            with pytest.raises(InputError, match="has changed"):
+                write(f"{server.url}/a", levels=4)
+            source[voxel] -= 1
         np.testing.assert_array_equal(write(f"{server.url}/a", levels=4)[0], SCENE)
     assert first.stat().st_mtime_ns == written
+
+
+def test_a_finished_pyramid_that_lost_a_shard_is_refused(write, tmp_path):
+    write(SCENE, levels=2)
+    (tmp_path / "out.ome.zarr/1/c/0/0/0").unlink()
+    with pytest.raises(InputError, match="has lost 1 of its shards"):
+        write(SCENE, levels=2)
 
 
 def test_nothing_is_overwritten_unasked(write, tmp_path):

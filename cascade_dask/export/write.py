@@ -16,7 +16,7 @@ from cascade_dask.results.cohort import Cohort, as_output
 from cascade_dask.results.inventory import check_image, check_table
 from cascade_dask.results.result import Result
 from cascade_dask.storage.atomic import atomic_output
-from cascade_dask.storage.contents import Contents
+from cascade_dask.storage.contents import NOTHING, Contents
 from cascade_dask.storage.guard import Kind, check_output, marked
 
 URL = "http://127.0.0.1:9000"
@@ -65,7 +65,7 @@ def _is_viewer(folder: Path) -> bool:
 
 _VIEWER = Kind("an export for Neuroglancer", _is_viewer, _VIEWER_FILES)
 # It only gains files, each of which is checked by itself.
-_FOLDER_OF_EXPORTS = Kind("a cohort's export", lambda _: True, Contents())
+_FOLDER_OF_EXPORTS = Kind("a cohort's export", lambda _: True, NOTHING)
 
 
 def export_objects(
@@ -123,19 +123,17 @@ def _cohort_jobs(
 ) -> list[_Job]:
     if not cohort.finished:
         raise InputError(f"no image of the cohort in {cohort.folder} has finished, so there is nothing to export")
-    inputs = [row["location"] for row in cohort.rows]
-    inputs += [place for _, result in cohort.results() for place in result.inputs]
     if cohort.failed:
         text = f"These images failed, and are left out of the export: {', '.join(cohort.failed)}."
         warnings.warn(text, CascadeWarning, stacklevel=3)
     if to == "csv":
         from cascade_dask.export.tables import write_cohort_csv
 
-        target = check_output(path, _FILE, inputs, overwrite)
+        target = check_output(path, _FILE, cohort.inputs, overwrite)
         _require_text(target)
         check_table(cohort.folder, names.OBJECTS, cohort.count)
         return [(target, partial(write_cohort_csv, cohort))]
-    target = check_output(path, _FOLDER_OF_EXPORTS, inputs, overwrite=True)
+    target = check_output(path, _FOLDER_OF_EXPORTS, cohort.inputs, overwrite=True)
     if target.suffix.lower() in {*_FORMATS[to].suffixes} - {""}:
         raise InputError(f"the output is {target.name}, but a cohort needs a folder, for one {to} export an image")
     jobs = []

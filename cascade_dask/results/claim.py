@@ -125,8 +125,6 @@ def _local_paths(inputs: Sequence[Place]) -> list[str]:
 
 def _earlier_run(folder: Folder) -> dict[str, Any] | None:
     """The run.json of the run in `folder`, or None if it is free. One that holds other things is refused."""
-    if folder.is_local and os.path.isfile(folder.url):
-        raise InputError(f"the output {folder} is a file, but must be a folder")
     with blame(f"{folder} cannot be read"):
         present = [name for name in folder.names() if name != names.LOCK]
         if names.RUN in present and names.is_run_record(folder.read_json(names.RUN, "Give a new or empty folder.")):
@@ -142,7 +140,9 @@ def _earlier_run(folder: Folder) -> dict[str, Any] | None:
 def _is_member(folder: Folder) -> bool:
     """Whether `folder` is where a cohort keeps the run of an image."""
     cohort, mark, name = folder.url.rpartition(f"/{names.IMAGES}/")
-    run = Folder(cohort, folder.options).read_json(names.RUN) if mark and "/" not in name else None
+    if not mark or "/" in name:
+        return False
+    run = Folder(cohort, folder.options).read_json(names.RUN)
     return names.is_run_record(run) and "cohort" in run["identity"]
 
 

@@ -6,6 +6,7 @@ import csv
 import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -56,6 +57,16 @@ class Cohort:
 
     def _result(self, name: str) -> Result:
         return Result(self.folder.inside(f"{names.IMAGES}/{name}"))
+
+    @property
+    def inputs(self) -> list[str]:
+        """The files and folders that the runs read, which nothing that is made from them may replace."""
+        places = [row["location"] for row in self.rows]
+        for name in self.finished:
+            # The tables can be exported though the runs have been removed to save space.
+            with suppress(InputError):
+                places += self._result(name).inputs
+        return list(dict.fromkeys(places))
 
     @property
     def path(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import io
 import json
 import os
@@ -119,11 +120,7 @@ class Folder:
         if contents is None:
             contents = RUN_FILES if name.partition("/")[0] in PRODUCTS else ANYTHING
         if not self.is_local:
-            fs, root = self.locate()
-            with suppress(FileNotFoundError):
-                # fsspec's recursive `rm` would take brackets or a star in the folder's name for a pattern.
-                if files := [file for file in fs.find(f"{root}/{name}") if contents.holds(file[len(root) + 1 :])]:
-                    fs.rm(files)
+            self._remove_remote(name, contents)
             return
         # A status, or the record of a task that ran twice, can land in a folder while it is being emptied.
         for _ in range(_REMOVALS):
@@ -132,6 +129,17 @@ class Folder:
                 self._remove_entry(entry)
             if all(entry.name.endswith("/") for entry in entries):
                 return
+
+    def _remove_remote(self, name: str, contents: Contents) -> None:
+        fs, root = self.locate()
+        with suppress(FileNotFoundError):
+            files = [file for file in fs.find(f"{root}/{name}") if contents.holds(file[len(root) + 1 :])]
+            if any(map(glob.has_magic, files)):
+                # fsspec's `rm`, which is quicker, takes brackets or a star in a name for a pattern.
+                for file in files:
+                    fs.rm_file(file)
+            elif files:
+                fs.rm(files)
 
     def _remove_entry(self, entry: Entry) -> None:
         path = Path(self.url, entry.name)

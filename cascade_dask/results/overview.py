@@ -106,9 +106,12 @@ class Scene:
         stored = open_image(
             f"{self.folder.url}/{names.LABELS}", axes=self.layout.axes, storage_options=self.folder.options
         )
-        finest = self.summary["stages"][-1]["level"]
+        last = self.summary["stages"][-1]
+        finest = last["level"]
         # Seen as levels of the image, with nothing to read at the finer ones.
-        levels, sources = self.layout.ladder()[: finest + len(stored)], (*stored.sources[:1] * finest, *stored.sources)
+        levels = self.layout.ladder()[: finest + len(stored)]
+        levels[finest] = self.layout.level(finest, last.get("step"))
+        sources = (*stored.sources[:1] * finest, *stored.sources)
         levels[finest:] = [
             replace(lv, chunks=own.chunks) for lv, own in zip(levels[finest:], stored.levels, strict=True)
         ]

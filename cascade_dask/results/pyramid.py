@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -14,7 +15,7 @@ from cascade_dask.geometry import Shape
 from cascade_dask.image import Array, Image
 from cascade_dask.planning.pyramid import Output
 from cascade_dask.results.folder import Folder, to_json
-from cascade_dask.results.stamp import stamp
+from cascade_dask.results.stamp import Stamp
 from cascade_dask.storage.contents import ZARR, Contents
 from cascade_dask.storage.guard import check_entries, keep_apart
 
@@ -26,6 +27,18 @@ _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 # On microscope noise this is three times as fast as Zstandard's lowest level, and about 15% larger.
 _BLOSC = {"cname": "lz4", "clevel": 5, "shuffle": "bitshuffle", "blocksize": 0}
 _COLOURS = ("FF0000", "00FF00", "0000FF", "FF00FF", "00FFFF", "FFFF00")
+
+
+class Work(Enum):
+    """What is left to do in a pyramid's folder."""
+
+    WRITE = auto()
+    """Write the tiles that are not there."""
+    COMPARE_AND_WRITE = auto()
+    """The same, but the image may have changed since the others were written."""
+    COMPARE = auto()
+    """The pyramid is finished, but the image may have changed since."""
+    NOTHING = auto()
 
 
 @dataclass(frozen=True)
@@ -45,8 +58,8 @@ class PyramidFolder:
     def stored_axes(self) -> list[str]:
         return self._stored(self.axes, "c")
 
-    def begin(self, image: Image, outputs: list[Output], method: str, overwrite: bool) -> bool:
-        """Take the folder, or take up the same pyramid where it stopped. False if that is finished."""
+    def begin(self, image: Image, outputs: list[Output], method: str, stamp: Stamp, overwrite: bool) -> Work:
+        """Take the folder, or take up the same pyramid where it stopped. `stamp` is that of the image now."""
         out = PurePosixPath(str(self.folder))
         if out.suffix.lower() in (".tif", ".tiff", ".svs", ".n5", ".h5", ".ims"):
             raise InputError(
@@ -65,8 +78,11 @@ class PyramidFolder:
             raise InputError(
                 f"{self.folder} holds another pyramid. Give a new folder, or overwrite (--overwrite) to replace it."
             )
+        is_current = not before or overwrite or stamp.vouches_for(before.get("stamp"))
         if before and not mark and not overwrite:
-            return False
+            if (lost := before.get("shards", 0) - self._count_shards()) > 0:
+                raise InputError(f"{self.folder} has lost {lost:,} of its shards. Use overwrite (--overwrite).")
+            return Work.NOTHING if is_current else Work.COMPARE
         with blame(f"{self.folder} cannot be written"):
             if self.folder.is_local:
                 check_entries(self.folder.url, _FILES)
@@ -75,15 +91,15 @@ class PyramidFolder:
                 self.folder.write_json(_MARK, {"method": _WRITER})
                 for name in [_GROUP, *filter(str.isdecimal, present)]:
                     self.folder.remove(name, _FILES)
-            self.folder.write_json(_MARK, about)
+            # The mark's stamp must hold for every tile that is there.
+            self.folder.write_json(_MARK, about | {"stamp": stamp.saved if is_current else None})
             for output in outputs:
                 self.folder.write(f"{output.number}/zarr.json", self._array(output).kvstore["zarr.json"])
-        return True
+        return Work.WRITE if is_current else Work.COMPARE_AND_WRITE
 
-    def is_current(self, image: Image) -> bool:
-        """Whether the source's files are as they were when this pyramid was finished."""
-        (multiscale,) = self.folder.read_json(_GROUP)["attributes"]["ome"]["multiscales"]
-        return bool(multiscale["metadata"].get("stamp") == stamp(image.paths))
+    def _count_shards(self) -> int:
+        with blame(f"{self.folder} cannot be read"):
+            return sum("/c/" in name for name in self.folder.own_files(contents=_FILES))
 
     def _array(self, output: Output) -> Any:
         """An empty array in memory, where tensorstore encodes a shard, which then lands in one write."""
@@ -102,8 +118,11 @@ class PyramidFolder:
     def _key(self, tile: Shape, channel: int) -> str:
         return "/".join(map(str, ["c", *self._stored(tile, channel)]))
 
-    def write(self, output: Output, tile: Shape, voxels: Array) -> None:
-        """A tile's shards, from `voxels` of shape (channels, *axes). One that is all 0 is left absent."""
+    def write(self, output: Output, tile: Shape, voxels: Array, replace: bool = False) -> None:
+        """A tile's shards, from `voxels` of shape (channels, *axes).
+
+        One that is all 0 is left absent, or with `replace` is removed.
+        """
         starts = np.multiply(tile, output.shard).tolist()
         place = [slice(start, start + n) for start, n in zip(starts, voxels.shape[1:], strict=True)]
         for channel, values in enumerate(voxels):
@@ -114,13 +133,16 @@ class PyramidFolder:
             if content := array.kvstore.read(key).result().value:
                 # Not synced, which would halve the speed. A shard that a power cut shortens fails its checksum.
                 self.folder.write(f"{output.number}/{key}", content, durable=False)
+            elif replace:
+                self.folder.remove(f"{output.number}/{key}", _FILES)
 
     def holds(self, output: Output, tile: Shape) -> bool:
         """Whether the last of a tile's shards at this level is there."""
         fs, path = self.folder.locate(f"{output.number}/{self._key(tile, self.channels - 1)}")
         return bool(fs.isfile(path))
 
-    def finish(self, image: Image, outputs: list[Output], method: str) -> None:
+    def finish(self, image: Image, outputs: list[Output], method: str, stamp: Stamp) -> None:
+        """Write the group, which makes the folder an image. `stamp` was taken before the image was read."""
         frame = image.frame
         axes = [
             {"name": name, "type": {"t": "time", "c": "channel"}.get(name, "space")} | ({"unit": unit} if unit else {})
@@ -134,7 +156,7 @@ class PyramidFolder:
                 {"type": "translation", "translation": self._stored(translation, 0.0)},
             ]
             datasets.append({"path": str(output.number), "coordinateTransformations": steps})
-        about = _about(image, outputs, method) | {"stamp": stamp(image.paths)}
+        about = _about(image, outputs, method) | {"stamp": stamp.saved, "shards": self._count_shards()}
         about |= {"voxel_offset": self._stored(image.origin, 0)} if any(image.origin) else {}
         ome: dict[str, Any] = {
             "version": "0.5",

@@ -63,9 +63,3 @@ def _files(paths: Iterable[str]) -> Iterator[_File]:
         if stat.S_ISDIR(about.st_mode):
             with os.scandir(path) as entries:
                 yield from _files(entry.path for entry in entries)
-
-
-def stamp(locations: Iterable[str]) -> str:
-    return hashlib.sha256(
-        ascii(sorted(islice(_files(p for p in locations if os.path.exists(p)), _MOST_FILES))).encode()
-    ).hexdigest()[:16]

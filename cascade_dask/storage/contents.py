@@ -56,5 +56,8 @@ class Contents:
             yield from self._at(item.path, prefix + item.name, os.path.isdir(item), item.is_symlink())
 
 
+NOTHING = Contents()
+"""For a user's folder, in which a command replaces nothing by its name."""
+
 ANYTHING = Contents(".+")
 """For a scratch folder with a unique name, where nobody else has put a file."""

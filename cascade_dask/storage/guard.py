@@ -13,7 +13,7 @@ from typing import Any
 from cascade_dask import checks
 from cascade_dask.errors import InputError, blame, redact
 from cascade_dask.storage import names
-from cascade_dask.storage.contents import Contents
+from cascade_dask.storage.contents import NOTHING, Contents
 
 Place = str | os.PathLike[str]
 """A local path or a URL."""
@@ -70,6 +70,11 @@ def keep_apart(output: Place, inputs: Iterable[Place | None], contents: Contents
     with blame(f"{target} cannot be read"):
         _keep_paths_apart(target, [place for place in places if "://" not in place], contents)
         _spare_runs(target.resolve())
+
+
+def check_scratch(folder: Place, inputs: Iterable[Place | None]) -> None:
+    """Refuse a folder for scratch files that is a file, or lies in an input or in a run's files."""
+    keep_apart(folder, inputs, NOTHING)
 
 
 def places_of(sources: Iterable[Any]) -> list[str]:
@@ -166,6 +171,8 @@ def _keep_paths_apart(target: Path, inputs: list[str], contents: Contents | None
             raise _replaced(target, place)
     if blocking := next((parent for parent in target.parents if parent.is_file()), None):
         raise InputError(f"the output {target} lies in {blocking}, which is a file. Give another path.")
+    if contents and target.is_file():
+        raise InputError(f"the output {target} is a file, but must be a folder. Give another path.")
 
 
 def _ways_to(path: Path) -> set[Path]:
