@@ -1,4 +1,4 @@
-"""The shape of a stage's groups of blocks, and the order in which they run."""
+"""Suits a stage's work to the stored chunks: the shape of its blocks and groups, and the order in which they run."""
 
 import math
 
@@ -8,9 +8,35 @@ from cascade_dask.geometry import Box, Grid, Ints, Shape
 from cascade_dask.image import Image
 from cascade_dask.planning.binding import Bound
 from cascade_dask.planning.blocks import Tiling
+from cascade_dask.planning.window import Window
 
 _GROUP_VOXELS = 2**24
 _GROUP_BLOCKS = 2**12
+# Scratch is taken to hold this much on any machine, since blocks must not depend on the disk at hand.
+_UNDER_BLOCK_BYTES = 2**31
+# As deep as a block of a stored level.
+_LEAST_STORED_SIDE = 64
+
+
+def thinned(block: Shape, bound: Bound, image: Image, window: Window) -> Shape:
+    """A gate's `block`, cut thinner across chunks that are wider than it, where scratch might not hold those under it.
+
+    A cube of a computed level can lie over thousands of planes, which each of its neighbours would decode again.
+    """
+    stored = image.levels[min(bound.level_index, len(image) - 1)]
+    step = np.divide(bound.level.factors, stored.factors)
+    least = np.maximum(_LEAST_STORED_SIDE / step, np.multiply(window.halo, 4))
+    sides = np.array(block)
+    while (sides * step < stored.chunks).any() and not any(window.tile):
+        chunks = np.ceil(sides * step / stored.chunks)
+        under = math.prod((chunks * stored.chunks).tolist()) * len(bound.channels) * image.dtype.itemsize
+        halves = np.ceil(sides / 2 / window.align).astype(int) * window.align
+        can_halve = (chunks > 1) & (halves >= least) & (halves < sides)
+        if under <= _UNDER_BLOCK_BYTES or not can_halve.any():
+            break
+        axis = np.argmax(np.where(can_halve, chunks, 0))
+        sides[axis] = halves[axis]
+    return tuple(sides.tolist())
 
 
 def blocks_per_group(bound: Bound, block: Shape, image: Image) -> Shape:

@@ -1,6 +1,5 @@
 """A folder of temporary files that the processes of one machine share, and that never fills its disk."""
 
-import fcntl
 import glob
 import os
 import shutil
@@ -73,6 +72,8 @@ def _open(path: str, create: bool = True) -> BinaryIO:
 @contextmanager
 def locked(file: BinaryIO, *, wait: bool = True, exclusive: bool = True) -> Iterator[None]:
     """A lock on a file, which the system frees if its holder is killed. Without `wait`, may raise BlockingIOError."""
+    import fcntl  # Windows has none, and uses no scratch.
+
     fcntl.flock(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB))
     try:
         yield

@@ -35,14 +35,14 @@ class Shared(Stored):
     """An array whose decoded chunks are kept in `scratch`, in files whose names begin with `name`.
 
     Each file is a page: a box of whole chunks, of shape `page`. Only the chunks that are read get decoded.
-    `decoded_bytes` and `decoding_seconds` count what this process has put there.
+    `chunks_decoded` and `decoding_seconds` count what this process has put there.
     """
 
     array: Stored
     scratch: Scratch
     name: str
     page: Shape
-    decoded_bytes: int = 0
+    chunks_decoded: int = 0
     decoding_seconds: float = 0.0
 
     @classmethod
@@ -138,7 +138,7 @@ class Shared(Stored):
             except OSError:
                 self.scratch.halve()
                 raise
-        self.decoded_bytes += sum(voxels.nbytes for voxels in decoded.values())
+        self.chunks_decoded += int(missing.sum())
         self.decoding_seconds += time.perf_counter() - started
 
 

@@ -12,6 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from cascade_dask.errors import blame
 from cascade_dask.image import Image
 from cascade_dask.readers.assemble import Arranged
+from cascade_dask.readers.scratch import Scratch, scratch_folder
+from cascade_dask.readers.shared import Shared
 from cascade_dask.readers.stored import Stored
 
 # Those of a usual block: 64 cubed, or 256 squared.
@@ -50,9 +52,6 @@ def decoded_once(
     if not chosen or os.name != "posix":
         yield image
         return
-    from cascade_dask.readers.scratch import Scratch, scratch_folder
-    from cascade_dask.readers.shared import Shared
-
     limit = min(scratch_limit() if limit is None else limit, math.inf if awkward else _REMOTE_BYTES)
     sources = list(image.sources)
     with ExitStack() as stack:

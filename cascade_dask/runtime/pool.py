@@ -104,9 +104,13 @@ class Pool:
     def use(self, image: Image, cascade: Cascade) -> None:
         """Turn to another image or cascade. Detectors stay loaded on the workers."""
         if image is not self._session.image:
-            self._recall([key for key, sent in self._parcels.items() if not _outlives_image(sent.value)])
+            self.reopen()
         if image is not self._session.image or cascade is not self._session.cascade:
             self._session = dataclasses.replace(self._session, image=image, cascade=cascade)
+
+    def reopen(self) -> None:
+        """Have the workers drop the image and all that they have kept of it, so that later tasks read it anew."""
+        self._recall([key for key, sent in self._parcels.items() if not _outlives_image(sent.value)])
 
     def require_reach(self, folder: Folder, first: Bound, region: Box | None) -> None:
         """Every machine must be able to use `folder`, and to read a voxel that the `first` stage will."""
