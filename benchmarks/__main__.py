@@ -25,6 +25,7 @@ NAMES = [
     "paper",
     "boxes",
     "formats",
+    "chunking",
     "storage",
     "pyramid",
 ]

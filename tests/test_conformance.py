@@ -16,7 +16,7 @@ from helpers import blobs, pyramid, reference, write_ome
 
 import cascade_dask as cd
 from cascade_dask.geometry import Box
-from cascade_dask.readers import on_disk
+from cascade_dask.readers.sharing import decoded_once
 
 SCENE = blobs((20, 70, 90), share=0.01)
 FACTORS = [(1, 1, 1), (1, 2, 2), (2, 4, 4)]
@@ -149,7 +149,8 @@ def test_reads_over_http_alone_and_through_shared_files(written, root, tmp_path)
     with servers.running(servers.files(root)) as server:
         image = cd.open_image(f"{server.url}/{path.name}")
         check(image, chosen)
-        check(on_disk(image, tmp_path), chosen)
+        with decoded_once(image, str(tmp_path)) as shared:
+            check(shared, chosen)
 
 
 def test_reads_from_s3(written, s3):

@@ -17,7 +17,7 @@ from cascade_dask.image import Image
 from cascade_dask.planning.binding import Bound, in_stage
 from cascade_dask.planning.blocks import BlockSet, Tiling
 from cascade_dask.planning.cascade import Cascade
-from cascade_dask.planning.groups import blocks_per_group
+from cascade_dask.planning.groups import blocks_per_group, thinned
 from cascade_dask.planning.window import Window
 
 MAX_GROUPS = 10**7
@@ -129,7 +129,9 @@ def _block(bound: Bound, cascade: Cascade, image: Image, window: Window) -> Shap
                 side *= 2
             side = -(-side // window.align[axis]) * window.align[axis]
             block.append(extent if extent < 1.25 * side else side)
-    return tuple(block)
+    # Under the rule "chunk", a gate's blocks decide what it flags.
+    may_thin = stated and bound.index < len(cascade.stages) - 1 and cascade.rule != "chunk"
+    return thinned(tuple(block), bound, image, window) if may_thin else tuple(block)
 
 
 def _checked(block: Shape, bound: Bound, window: Window) -> Shape:

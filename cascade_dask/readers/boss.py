@@ -6,6 +6,7 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,8 +68,8 @@ class _FromStart(Stored):
     def read(self, box: Box) -> Array:
         return self.cutouts.read(Box.between(*np.add(box, self.start)))
 
-    def on_disk(self, path: str) -> Stored:
-        return dataclasses.replace(self, cutouts=self.cutouts.on_disk(path))
+    def through(self, wrap: Callable[[Stored], Stored]) -> Stored:
+        return dataclasses.replace(self, cutouts=wrap(self.cutouts))
 
 
 def _get(url: str, login: dict[str, str], accept: str = "application/json") -> bytes:

@@ -72,6 +72,7 @@ class ImageCheck:
         records = self.claim.journal.all_records()
         now = Stamp.of(self.pool.session.image)
         if now.digest != self.stamp.digest:
+            self.pool.reopen()
             self._compare([*self._parts(), *records])
             self.stamp = now
         batches = [records[i : i + _RECORDS_PER_PART] for i in range(0, len(records), _RECORDS_PER_PART)]

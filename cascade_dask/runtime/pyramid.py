@@ -55,6 +55,7 @@ def write_pyramid(
         # A pool's session has a cascade, though no detector runs here.
         session = Session(image, Cascade([Stage(Intensity(), level=0, threshold=0)]), "cpu")
         with open_progress(progress) as shown, open_pool(session, client, workers) as pool:
+            pool.scratch_bytes = 0  # Each chunk is read just once.
             for sweep in sweeps[:1] if work is Work.COMPARE else sweeps:
                 shown.start(f"level {', '.join(str(output.number) for output in sweep.outputs)}")
                 tasks = _tasks(target, sweep, method, work)

@@ -69,6 +69,7 @@ class Session:
     """The first argument of every task.
 
     `places` gives each GPU worker's rank on its host and the number of them there; `place` is this worker's.
+    On a worker, `shared` gives a mask, under a name for it, the scratch that the image has.
     """
 
     image: Image
@@ -76,6 +77,7 @@ class Session:
     device: str = "auto"
     places: dict[str, tuple[int, int]] = field(default_factory=dict)
     place: tuple[int, int] = (0, 1)
+    shared: Callable[[Image, str], Image] | None = None
 
     @classmethod
     def checked(cls, image: Image, cascade: Any, device: str) -> Session:
@@ -99,7 +101,11 @@ class Session:
         return self.image.source(stage.level_index, stage.downsample, stage.step)
 
     def view(self, stage: Bound) -> View:
-        return View(self.image, stage.level, stage.channels, open_marked)
+        def open_mask(source: Any, **options: Any) -> Image:
+            mask = open_marked(source, **options)
+            return self.shared(mask, f"mask of stage {stage.index}") if self.shared else mask
+
+        return View(self.image, stage.level, stage.channels, open_mask)
 
     @contextmanager
     def scorer(self, stage: Bound) -> Iterator[Scorer]:
