@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import os
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -45,6 +47,7 @@ class Runner:
         self.bad_input: set[str] = set()
         self._pool: Pool | None = None
         self._first: tuple[str, tuple[str, ...]] | None = None
+        self._multi_file: dict[Hashable, str] = {}
         self._shared: Request | None = None
         if not held.is_new and (decision := held.folder.read_json(names.CALIBRATION)):
             self._share(decision)
@@ -106,6 +109,7 @@ class Runner:
         try:
             image = member.open()
             self._require_same_markers(name, image)
+            self._require_new(name, image, member.mask)
 
             def with_mask(request: Request) -> Request:
                 if member.mask is None:
@@ -135,6 +139,14 @@ class Runner:
             self._share(decision)
         audit = {key: (found["audit"] or {}).get(key) for key in ("recall", "recall_low", "recall_high")}
         return {"image": name, "status": "finished", "objects": found["objects"], **audit, "seconds": found["seconds"]}
+
+    def _require_new(self, name: str, image: Image, mask: str | None) -> None:
+        """The members of a multi-file image are all that one image, which shows only once it is open."""
+        if len(image.paths) > 1:
+            options = json.dumps(image.options, default=str)
+            earlier = self._multi_file.setdefault((frozenset(map(os.path.realpath, image.paths)), options, mask), name)
+            if earlier != name:
+                raise InputError(f"it is a file of the same image as {earlier}, and would be counted twice. List one.")
 
     def _require_same_markers(self, name: str, image: Image) -> None:
         """A channel's index must not pick one marker in this image, and another in the first."""

@@ -84,8 +84,7 @@ class ImageCheck:
         self._save(len(self._parts()))
 
     def _parts(self) -> list[str]:
-        found = self.claim.folder.names(names.CHECKSUMS)
-        return [f"{names.CHECKSUMS}/{name}" for name in found if name.startswith("part-")]
+        return [name for name in self.claim.folder.own_files(names.CHECKSUMS) if name.endswith(".npz")]
 
     def _save(self, parts: int) -> None:
         self.claim.folder.write_json(_STAMP, {"stamp": self.stamp.saved, "parts": parts})

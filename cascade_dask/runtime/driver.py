@@ -159,6 +159,9 @@ class Run:
             return handover
         scanned, tree = self._objects(index, journal, given)
         if not tree.objects and index in self.pool.session.cascade.restricting:
+            # Within a region, or under another gate, a mask may rightly mark nothing.
+            if index == 0 and self.region is None:
+                raise InputError("stage 0: the mask marks nothing. Check it and its label.")
             self.preflight.tell(f"stage {index}: the mask marks nothing here, so no object counts.")
         flagged, dropped = tree.flag(after)
         # Objects dropped for their size are the nearest misses of all.
