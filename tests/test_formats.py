@@ -1,6 +1,7 @@
 """The traps of each format."""
 
 import gzip
+import json
 import pickle
 
 import h5py
@@ -100,7 +101,7 @@ def test_cloudvolume_s_other_compressions(tmp_path, compress):
 def test_a_level_that_was_never_built_fails_the_run(tmp_path, run, write, coarse, remote):
     write(tmp_path / "v")
     assert [file.unlink() for file in list((tmp_path / "v").glob(coarse))]
-    with servers.running(servers.files(tmp_path)) as server, pytest.raises(RunError, match="half-built"):
+    with servers.running(servers.files(tmp_path)) as server, pytest.raises(RunError, match="pyramid is incomplete"):
         run([bright(1), bright()], f"{server.url}/v" if remote else tmp_path / "v")
 
 
@@ -240,26 +241,6 @@ def test_colour_tiff_without_a_suffix(tmp_path, options):
     np.testing.assert_array_equal(cd.open_image(tmp_path / "a")[0], planar)
 
 
-def test_ome_tiff_in_several_files(tmp_path):
-    parts = "".join(
-        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="z{z}.ome.tif">urn:uuid:{z}</UUID></TiffData>'
-        for z in range(3)
-    )
-    for z in range(3):
-        xml = (
-            f'<?xml version="1.0"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="urn:uuid:{z}">'
-            '<Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYZCT" Type="uint16" SizeX="90" SizeY="70" '
-            f'SizeZ="3" SizeC="1" SizeT="1"><Channel ID="Channel:0:0" SamplesPerPixel="1"/>'
-            f"{parts}</Pixels></Image></OME>"
-        )
-        tifffile.imwrite(tmp_path / f"z{z}.ome.tif", SCENE[z], description=xml, metadata=None, compression="zlib")
-    for path in (tmp_path / "z0.ome.tif", tmp_path):
-        np.testing.assert_array_equal(cd.open_image(path)[0], SCENE[:3])
-    (tmp_path / "z1.ome.tif").unlink()
-    with pytest.raises((OSError, InputError), match="missing"):
-        np.asarray(cd.open_image(tmp_path / "z0.ome.tif")[0])
-
-
 def _planes(folder, names):
     for z, name in enumerate(names):
         Image.fromarray(SCENE[z]).save(folder / name)
@@ -272,6 +253,13 @@ def _planes(folder, names):
         ["a_120_0010_CH1.tif", "a_120_0020_CH1.tif", "a_120_0030_CH1.tif"],
         ["z9.75um.tif", "z10.0um.tif", "z10.25um.tif", "z10.5um.tif", "z10.75um.tif"],
         ["1.jp2", "2.jp2"],
+        [f"z{z}.tif" for z in range(-10, 10)],
+        ["z-1.tif", "z0.tif", "z+1.tif"],
+        ["z-0.5um.tif", "z-0.25um.tif", "z0um.tif", "z0.25um.tif", "z0.5um.tif", "z0.75um.tif", "z1um.tif"],
+        ["a-1.tif", "a-2.tif", "a-3.tif"],
+        ["s1.8.tif", "s1.9.tif", "s1.10.tif", "s1.11.tif"],
+        ["z0.tif", "z2.tif", "z5.tif", "z7.tif"],
+        ["t1001_z1.tif", "t1003_z2.tif", "t1019_z3.tif"],
     ],
 )
 def test_planes_are_in_natural_order(tmp_path, names):
@@ -289,11 +277,35 @@ def test_channels_in_one_folder_are_not_stacked_as_planes(tmp_path):
     np.testing.assert_array_equal(cd.open_image(tmp_path, series="z[01]_c1*")[0], SCENE[:2])
 
 
-def test_a_missing_or_unlike_plane_is_told(tmp_path):
-    _planes(tmp_path, ["1.tif", "2.tif", "3.tif", "5.tif"])
+@pytest.mark.parametrize("depths", [range(-2, 2), (0.0, 0.5, 1.0, 1.5), (1, 2, 3, 4)], ids=str)
+def test_channels_are_told_from_signed_and_decimal_depths(tmp_path, depths):
+    _planes(tmp_path, [f"z{z}_c{c}.tif" for c in (1, 2) for z in depths])
+    np.testing.assert_array_equal(cd.open_image(tmp_path, series=1)[0], SCENE[4:8])
+
+
+@pytest.mark.parametrize(
+    ("depths", "message"),
+    [
+        ([z for z in range(21) if z % 3 != 1], "lacks planes in 7 place"),
+        ([0, 2, 4, 5, 7, 9], "between z0.tif and z2.tif"),
+        ([-2, -1, 1, 2], "between z-1.tif and z1.tif"),
+        ([0.0, 0.5, 1.0, 2.0], r"between z1\.0.tif and z2\.0.tif"),
+        ([10, 20, 40], "between z20.tif and z40.tif"),
+        (["01", 1, 2], "the same number"),
+    ],
+)
+def test_missing_planes_are_refused_unless_they_are_meant(tmp_path, depths, message):
+    _planes(tmp_path, [f"z{z}.tif" for z in depths])
+    for series in (None, "z*.tif", "*"):
+        with pytest.raises(InputError, match=f'{message}.*" ?.*with gaps"'):
+            cd.open_image(tmp_path, series=series)
+    np.testing.assert_array_equal(cd.open_image(tmp_path, series="z*.tif with gaps")[0], SCENE[: len(depths)])
+
+
+def test_an_unlike_plane_is_an_error(tmp_path):
+    _planes(tmp_path, ["1.tif", "2.tif", "3.tif", "4.tif"])
     tifffile.imwrite(tmp_path / "3.tif", SCENE[2, 1:])
-    with pytest.warns(cd.CascadeWarning, match="between 3.tif and 5.tif"):
-        image = cd.open_image(tmp_path)
+    image = cd.open_image(tmp_path)
     with pytest.raises(InputError, match=r"3.tif is uint16 of shape \(69, 90\)"):
         np.asarray(image[0])
 
@@ -305,6 +317,62 @@ def test_a_truncated_picture_is_an_error(tmp_path, suffix):
     path.write_bytes(path.read_bytes()[:-300])
     with pytest.raises(InputError, match="cannot be decoded"):
         cd.open_image(path)
+
+
+def test_an_animated_png_is_refused(tmp_path):
+    first, *others = map(Image.fromarray, COLOUR[:40, :40].T)
+    first.save(tmp_path / "a.png", save_all=True, append_images=others)
+    with pytest.raises(InputError, match="animated"):
+        cd.open_image(tmp_path / "a.png")
+
+
+def test_the_previews_of_formats_that_cannot_be_read_are_refused(tmp_path):
+    for name in ("a.mrxs", "b.vsi", "_b_/stack1/frame_t.tif", "c/c.czi", "c/c.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(COLOUR[:40, :40]).save(tmp_path / name, "TIFF" if "b" in name else "JPEG")
+    (tmp_path / "IM0001").write_bytes(bytes(128) + b"DICM")
+    formats = {"a.mrxs": "MRXS", "_b_/stack1": "VSI", "_b_/stack1/frame_t.tif": "VSI", "c": "CZI", "IM0001": "DICOM"}
+    for name, found in formats.items():
+        with pytest.raises(InputError, match=f"{found}.*Convert it"):
+            cd.open_image(tmp_path / name)
+
+
+def _mutations(document):
+    """Copies of a JSON document in which one entry is left out, or is of another kind."""
+    yield from ([], {}, None, "x", -1)
+    if isinstance(document, dict | list):
+        for key in document if isinstance(document, dict) else range(len(document)):
+            shorter = document.copy()
+            del shorter[key]
+            yield shorter
+            for value in _mutations(document[key]):
+                changed = document.copy()
+                changed[key] = value
+                yield changed
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [
+        (lambda path: write_ome(path, [SCENE[0], SCENE[0, ::2, ::2]], 64), "zarr.json"),
+        (lambda path: w.cloud_volume(path, [SCENE[:1]]), "info"),
+        (lambda path: w.n5(path, [SCENE[:1]], "viewer"), "attributes.json"),
+        (lambda path: w.n5(path, [SCENE[:1]]), "s0/attributes.json"),
+    ],
+    ids=["zarr", "precomputed", "n5 group", "n5 array"],
+)
+def test_malformed_metadata_is_refused_by_name(tmp_path, write, name):
+    write(tmp_path / "v")
+    file = tmp_path / "v" / name
+    refusals = []
+    for document in _mutations(json.loads(file.read_text())):
+        file.write_text(json.dumps(document))
+        try:
+            cd.open_image(tmp_path / "v").describe()
+        except InputError as error:
+            refusals.append(str(error))
+    assert f"{file} holds [], but must hold a JSON object" in refusals[0]
+    assert all(str(tmp_path / "v") in refusal for refusal in refusals)
 
 
 def test_imaris_channels_and_times(tmp_path):

@@ -1,6 +1,7 @@
 """`open_image`'s options, levels, and lazy arrays, whatever the format."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -62,6 +63,19 @@ def test_channel_and_time_are_chosen_by_name_and_index(tmp_path):
         (FIVE[0, 0], {"voxel_size": [(1, 1, 1), (2, 2, 2)]}, "for 2 levels, but the image has 1"),
         ([FIVE[0, 0, ::2], FIVE[0, 0]], {}, "fine to coarse"),
         ([FIVE[0, 0], FIVE[0, 0, ::2].astype(float)], {}, "needs the type"),
+        ([FIVE[0, 0], FIVE[0, 1]], {}, "one file with a channel axis"),
+        ([np.zeros((128, 9, 9)), np.zeros((127, 9, 9))], {}, "one file with a channel axis"),
+        ([FIVE[0, 0], FIVE[0, 0, ::2], FIVE[0, 1, ::2]], {}, "fine to coarse"),
+        ([np.zeros((1050, 9, 9)), np.zeros((11, 9, 9))], {}, "any factor from 88 to 104"),
+        (np.zeros((64, 64, 3)), {}, '"yxc" or "zyx"'),
+        (FIVE[0, 0], {"axes": "xyz", "voxel_size": (1, 1, 5)}, '"z=1,y=1,x=5" or "x=1,y=1,z=5"'),
+        (FIVE[0, 0], {"voxel_size": {"x": 1, "y": 1}}, "must name each of z, y, x"),
+        (FIVE[0, 0], {"voxel_size": (50, 4.6, "4.6nm")}, "unit on its last entry only"),
+        (np.ma.masked_less(FIVE[0, 0], 500), {}, "masked array"),
+        (zarr.zeros((2, 9, 9), dimension_names=("channel", "row", "column")), {}, r"axes are 'c\?\?'"),
+        ("~no-such-user/x", {}, "there is no user"),
+        pytest.param("x" * 300, {}, "a name of 300 bytes", id="long name"),
+        ("a\0b", {}, "no usable path"),
         ([], {}, "empty"),
         (3, {}, "must be a path, a URL or an array"),
         ("no/such/file.tif", {}, "does not exist"),
@@ -108,9 +122,9 @@ def test_translations_place_a_level(tmp_path, first, second, outer, offset):
     assert (image.levels[1].offset, image.frame.translation) == ((0, offset), (0, first + outer))
 
 
-def test_a_translation_that_the_shapes_contradict_is_ignored(tmp_path):
-    with pytest.warns(cd.CascadeWarning, match="298.5 voxels aside"):
-        assert cd.open_image(_translated(tmp_path, 100, 400, 0)).levels[1].offset == (0, 0)
+def test_a_translation_that_the_shapes_contradict_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"298\.5 voxels aside"):
+        cd.open_image(_translated(tmp_path, 100, 400, 0))
 
 
 def _translated(folder, first, second, outer):
@@ -188,15 +202,44 @@ def test_a_tiff_that_was_written_plane_by_plane_is_a_stack(tmp_path, compression
     np.testing.assert_array_equal(cd.open_image(tmp_path / "a.tif", series=3)[0], voxels[3])
 
 
-def test_what_would_be_misread_is_refused_or_told(tmp_path):
-    voxels = blobs((5, 20, 30))
-    with pytest.raises(InputError, match="unit on its last entry only"):
-        cd.open_image(voxels, voxel_size=(50, 4.6, "4.6nm"))
-    with pytest.raises(InputError, match="masked array"):
-        cd.open_image(np.ma.masked_less(voxels, 1000))
-    with pytest.warns(cd.CascadeWarning, match="in the order z, y, x"):
-        cd.open_image(voxels, axes="xyz", voxel_size=(1, 1, 5))
-    for name in "ab":
-        np.save(tmp_path / name, voxels)
-    with pytest.warns(cd.CascadeWarning, match="run_cohort"):
-        cd.open_image([tmp_path / "a.npy", tmp_path / "b.npy"])
+@pytest.mark.parametrize("voxel_size", [{"x": 1, "y": 2, "z": "5 um"}, "z=5,y=2,x=1", ["x=1000nm", "y=2", "z=5"]])
+def test_voxel_size_may_name_its_axes(voxel_size):
+    assert cd.open_image(FIVE[0, 0], axes="xyz", voxel_size=voxel_size).levels[0].voxel_size == (5, 2, 1)
+
+
+def test_two_folders_of_one_shape_are_not_levels_but_can_be_stacked(tmp_path):
+    paths = [tmp_path / "signal", tmp_path / "autofluorescence"]
+    for path, channel in zip(paths, FIVE[0], strict=False):
+        w.planes(path, [channel])
+    with pytest.raises(InputError, match=r"dask\.array\.stack"):
+        cd.open_image(" + ".join(map(str, paths)))
+    image = cd.open_image(da.stack([cd.open_image(path)[0] for path in paths]), axes="czyx")
+    np.testing.assert_array_equal(image[0], FIVE[0, :2])
+
+
+def test_a_loop_of_links_and_a_pipe_are_refused(tmp_path):
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    os.mkfifo(tmp_path / "pipe.tif")
+    for name, message in (("loop", "levels of symbolic links"), ("pipe.tif", "must be a file or a folder")):
+        with pytest.raises(InputError, match=message):
+            cd.open_image(tmp_path / name)
+
+
+def test_an_array_names_the_files_behind_it(tmp_path):
+    np.save(tmp_path / "a.npy", FIVE[0, 0])
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
+    stored = zarr.create_group(tmp_path / "a.zarr").create_array("b", data=FIVE[0, 0])
+    for array in (mapped, np.asarray(mapped)[1:]):
+        assert cd.open_image(array).paths == (str(tmp_path / "a.npy"),)
+    for array in (stored, da.from_zarr(stored)[1:] + 1):
+        assert cd.open_image(array).paths == (str(tmp_path / "a.zarr/b"),)
+    assert cd.open_image(FIVE[0, 0]).paths == ()
+
+
+def test_levels_and_planes_outside_the_folder_are_among_its_paths(tmp_path):
+    write_ome(tmp_path / "a", [FIVE[0, 0], FIVE[0, 0, ::2]])
+    w.planes(tmp_path / "b", [FIVE[0, 0]])
+    for inside, outside in ((tmp_path / "a/1", tmp_path / "1"), (tmp_path / "b/brain 7_z2.tif", tmp_path / "2.tif")):
+        inside.rename(outside)
+        inside.symlink_to(outside)
+        assert cd.open_image(inside.parent).paths == (str(inside.parent), str(outside))

@@ -2,18 +2,37 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
+import tifffile
 
 import cascade_dask as cd
 
 BF2RAW = "bioformats2raw_legacy/bioformats-zarr"
 IDR = "omezarr_idr_embl_metadata"
+IMAGE_XPRESS = "metamorph/Projection-Mix_E07_s1_w189A35A04-20E3-47AD-A1F9-8065B2840EFD.tif"
+NDPI = "ndpi/test3-TRITC 2 (560).ndpi"
+NDTIFF = "micromanager_ndtiff/labeled_positions_1"
 N5 = "n5_cosem_metadata/test.n5"
 
 # The shape of level 0 as an array, its voxel size, and the sum of each level.
 READINGS = {
+    **{
+        f"bdv/mri-stack-multilevel.{suffix}": ((27, 226, 186), (1e5, 1e4, 1e4), [40784917, None, None, None])
+        for suffix in ("h5", "xml")
+    },
+    "lsm/test.lsm": ((512, 512), (0.691888,) * 2, [601635108]),
+    "metamorph/MetamorphImage.tif": ((520, 696), (0.645,) * 2, [135784071]),
+    IMAGE_XPRESS: ((512, 512), (1.3668,) * 2, [47623233]),
+    NDPI: ((3, 4864, 3968), (0.228175,) * 2, [347751934, None, None, None]),
+    **{
+        f"ometiff_multifile/companion/{name}": ((5, 24, 18), None, [314466])
+        for name in ("", "multifile.companion.ome", "multifile-Z1.ome.tiff", "multifile-Z4.ome.tiff")
+    },
+    "palette/poppies.tif": ((3, 756, 1008), None, [None]),
+    "palette/shapes_lzw_palette.tif": ((3, 72, 128), None, [None]),
     f"{BF2RAW}/data.zarr": ((3, 167, 439), None, [10445323, 2557074]),
     "imaris_minimal/Minimal_IMS_File.ims": ((128, 128), (0.0546875, 0.0546875), [1439095]),
     **{f"n5_codecs/{codec}": ((4, 5), None, [190]) for codec in ("raw", "gzip", "bzip2", "xz", "blosc")},
@@ -48,6 +67,18 @@ READINGS = {
     **{f"zarr3_sharded/sharding_index_location/{end}": ((16,) * 3, None, [8386560]) for end in ("start", "end")},
 }
 REFUSALS = {
+    "czi/s_1_t_1_c_1_z_1.czi": "CZI.*Convert it",
+    "dicom_wsi/sm_image.dcm": "DICOM.*Convert it",
+    "lif/xz-example.lif": "LIF.*Convert it",
+    "mrc/EMD-3197.map": "MRC.*Convert it",
+    "nd2/cluster.nd2": "ND2.*Convert it",
+    "nifti/avg152T1_LR_nifti.nii.gz": "NIfTI.*Convert it",
+    **{f"mrxs/Mirax2-Fluorescence-1{end}": "MRXS.*Convert it" for end in (".mrxs", "", "/Data0000.dat")},
+    **{f"vsi/{name}": "VSI.*Convert it" for name in ("", "vsi-ets-test-jpg2k.vsi", "_vsi-ets-test-jpg2k_/stack1")},
+    **{
+        f"{NDTIFF}/{name}": r"3 images.*0 \(Pos0\), 1 \(Pos1\), 2 \(Pos2\)"
+        for name in ("", "NDTiff.index", "labeled_positions_NDTiffStack.tif")
+    },
     BF2RAW: "holds data.zarr",
     N5: r"7 images.*0 \(cosem\), 1 \(cosem_ms\)",
     "omezarr_06_draft/affine.zarr": "type 'affine'",
@@ -104,6 +135,34 @@ def test_recorded_metadata_matches_its_note(shared, folder):
         np.testing.assert_allclose([level.factors for level in image.levels], factors[:, kept], rtol=1e-5)
         # All levels cover one field, though some files give the stage's position on level 0 only.
         assert not np.any([level.offset for level in image.levels])
+
+
+def test_ndtiff_positions_are_the_pages_that_name_them(shared, tmp_path):
+    (path,) = (shared / "formats" / NDTIFF).glob("*.tif")
+    with tifffile.TiffFile(path) as file:
+        pages = {page.tags["MicroManagerMetadata"].value["PositionName"]: page.asarray() for page in file.pages}
+    assert sum(int(plane.sum()) for plane in pages.values()) == 2576507235
+    for name, plane in pages.items():
+        image = cd.open_image(path, series=name)
+        np.testing.assert_array_equal(image[0], plane)
+        assert (image.levels[0].voxel_size, len(image.paths)) == ((1, 1), 2)
+    with pytest.raises(cd.CascadeError, match=r"NDTiff\.index .* is not at hand"):
+        cd.open_image(shutil.copy(path, tmp_path))
+
+
+def test_lsm_names_its_channel(shared):
+    assert cd.open_image(shared / "formats/lsm/test.lsm").channel_names == ("ChS1",)
+
+
+@pytest.mark.parametrize(("name", "turns"), [("poppies.tif", 1), ("shapes_lzw_palette.tif", 0)])
+def test_palettes_match_pillow(shared, name, turns):
+    """Pillow turns a picture as its Orientation tag says. Here rows and columns are as they are stored."""
+    from PIL import Image
+
+    path = shared / "formats/palette" / name
+    with path.open("rb") as file:
+        theirs = np.rot90(np.asarray(Image.open(file).convert("RGB")), turns)
+    np.testing.assert_array_equal(np.moveaxis(np.asarray(cd.open_image(path)[0]), 0, -1), theirs)
 
 
 def test_n5_puts_x_first(shared):

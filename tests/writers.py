@@ -4,6 +4,7 @@ Volumes are z, y, x, and `levels` run from fine to coarse.
 """
 
 import json
+import struct
 import warnings
 from pathlib import Path
 
@@ -235,3 +236,91 @@ def philips(path, levels, unscanned=(), mpp=0.25, tile=128):
                 subfiletype=int(index > 0),
                 metadata=None,
             )
+
+
+def ome_set(folder, voxels, companion=False, sizes="", **options):
+    """`voxels` is images, c, z, y, x, with a file a plane. The metadata is in each, or else in a `companion` file."""
+    folder.mkdir(exist_ok=True)
+    _, channels, depth, height, width = voxels.shape
+    names = {index: "i{}_c{}_z{}.ome.tif".format(*index) for index in np.ndindex(voxels.shape[:3])}
+
+    def document(own, content):
+        schema = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
+        return f'<?xml version="1.0"?><OME xmlns="{schema}" UUID="urn:uuid:{own}">{content}</OME>'
+
+    whole = ""
+    for image in range(len(voxels)):
+        whole += (
+            f'<Image ID="Image:{image}" Name="field {image}"><Pixels ID="Pixels:{image}" DimensionOrder="XYZCT" '
+            f'Type="{voxels.dtype}" SizeX="{width}" SizeY="{height}" SizeZ="{depth}" SizeC="{channels}" SizeT="1" '
+            f"{sizes}>"
+        )
+        whole += "".join(f'<Channel ID="Channel:{image}:{c}" Name="stain {c}"/>' for c in range(channels))
+        for c, z in np.ndindex(channels, depth):
+            name = names[image, c, z]
+            whole += f'<TiffData FirstC="{c}" FirstZ="{z}" IFD="0" PlaneCount="1">'
+            whole += f'<UUID FileName="{name}">urn:uuid:{name}</UUID></TiffData>'
+        whole += "</Pixels></Image>"
+    pointer = '<BinaryOnly MetadataFile="set.companion.ome" UUID="urn:uuid:set"/>'
+    if companion:
+        (folder / "set.companion.ome").write_text(document("set", whole))
+    for index, name in names.items():
+        xml = document(name, pointer if companion else whole)
+        tifffile.imwrite(folder / name, voxels[index], description=xml, metadata=None, **options)
+
+
+def micro_manager_stack(path, planes, summary):
+    """In the layout of Micro-Manager's image stacks. `planes` maps channel, slice, frame and position to uint16."""
+    text = json.dumps({"MicroManagerVersion": "2.0", "Frames": 1, **summary}).encode()
+    note = json.dumps({"PixelSizeUm": 0.65}).encode() + b"\0"
+    body = bytearray(40) + text + bytes(len(text) % 2)
+    first, index_map = len(body), b""
+    for number, (place, plane) in enumerate(planes.items(), start=1):
+        index_map += struct.pack("<5I", *place, len(body))
+        pixels_at = len(body) + 162  # Thirteen tags.
+        note_at = pixels_at + plane.nbytes
+        height, width = plane.shape
+        numbers = {256: width, 257: height, 258: 16, 259: 1, 262: 1, 273: pixels_at, 274: 1, 277: 1, 278: height}
+        numbers |= {279: plane.nbytes, 284: 1, 296: 1}
+        body += struct.pack("<H", 13) + b"".join(struct.pack("<HHII", tag, 4, 1, n) for tag, n in numbers.items())
+        body += struct.pack("<HHII", 51123, 2, len(note), note_at)
+        body += struct.pack("<I", 0 if number == len(planes) else note_at + len(note))
+        body += plane.astype("<u2").tobytes() + note
+    header = (b"II", 42, first, 54773648, len(body), 483765892, 0, 99384722, 0, 2355492, len(text))
+    body[:40] = struct.pack("<2sH9I", *header)
+    Path(path).write_bytes(body + struct.pack("<II", 3453623, len(planes)) + index_map)
+
+
+def big_data_viewer(path, views, tiles=None):
+    """`views` is times, setups, z, y, x, of uint16. Each setup is a channel of its one of `tiles`.
+
+    `path` is the XML's. As in a partitioned data set, each time point lies in a file of its own.
+    """
+    import h5py
+
+    times, count, *shape = views.shape
+    tiles = tiles or [0] * count
+    with h5py.File(path.with_suffix(".h5"), "w") as file:
+        for t, setup in np.ndindex(times, count):
+            group, part = f"t{t:05d}/s{setup:02d}", f"part-{t}.h5"
+            with h5py.File(path.parent / part, "a") as partition:
+                for level, voxels in enumerate((views[t, setup], views[t, setup, :, ::2, ::2])):
+                    partition.create_dataset(f"{group}/{level}/cells", data=voxels.view(np.int16), chunks=(2, 8, 8))
+            file[group] = h5py.ExternalLink(part, group)
+        for setup in range(count):
+            file[f"s{setup:02d}/resolutions"] = [[1.0, 1.0, 1.0], [2.0, 2.0, 1.0]]
+    setups = "".join(
+        f"<ViewSetup><id>{setup}</id><size>{' '.join(map(str, shape[::-1]))}</size>"
+        f"<voxelSize><unit>µm</unit><size>{' '.join(map(str, VOXEL_UM[::-1]))}</size></voxelSize>"
+        f"<attributes><channel>{tiles[:setup].count(tile)}</channel><tile>{tile}</tile></attributes></ViewSetup>"
+        for setup, tile in enumerate(tiles)
+    )
+    channels = "".join(f"<Channel><id>{c}</id><name>stain {c}</name></Channel>" for c in range(count))
+    places = "".join(f'<ViewRegistration timepoint="{t}" setup="{s}"/>' for t, s in np.ndindex(times, count))
+    path.write_text(
+        '<SpimData version="0.2"><BasePath type="relative">.</BasePath><SequenceDescription>'
+        f'<ImageLoader format="bdv.hdf5"><hdf5 type="relative">{path.stem}.h5</hdf5></ImageLoader>'
+        f'<ViewSetups>{setups}<Attributes name="channel">{channels}</Attributes></ViewSetups></SequenceDescription>'
+        f"<ViewRegistrations>{places}</ViewRegistrations></SpimData>",
+        encoding="utf-8",
+    )

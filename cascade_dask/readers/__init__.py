@@ -7,13 +7,14 @@ from typing import Any
 
 from cascade_dask.errors import InputError, blame
 from cascade_dask.image import Image
-from cascade_dask.readers import arrays
-from cascade_dask.readers.assemble import assemble, on_disk, stack_levels
+from cascade_dask.readers.assemble import assemble, on_disk
 from cascade_dask.readers.formats import open_layout
+from cascade_dask.readers.levels import LEVEL_SEPARATOR, require_clear_factors, stack_levels
+from cascade_dask.readers.placement import is_per_level
 
 __all__ = ["LEVEL_SEPARATOR", "on_disk", "open_image", "open_marked"]
 
-LEVEL_SEPARATOR = " + "
+VoxelSize = float | str | Sequence[float | str] | Mapping[str, float | str]
 
 
 def open_image(
@@ -23,43 +24,41 @@ def open_image(
     channel: int | str | Sequence[int | str] | None = None,
     time: int | None = None,
     series: int | str | None = None,
-    voxel_size: float | str | Sequence[float | str] | Sequence[Sequence[float | str]] | None = None,
+    voxel_size: VoxelSize | Sequence[VoxelSize] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Image:
     """Open a path, URL or array, or a list of them from fine to coarse, which may be written "fine + coarse".
 
     `axes` names the stored axes, as in "zyx" or "yxc", where the file does not or is wrong. `channel` keeps some
     channels, by index or name, and `time` one time point. `series` picks one image of a file that holds several.
-    `voxel_size` is that of level 0, in micrometres, for each spatial axis, or a list of those for every level.
+    `voxel_size` is that of level 0, in micrometres, for z, y and x in that order or by name; or a list of those for
+    every level.
     `storage_options` hold credentials and endpoints, under the names that fsspec uses.
     """
+    given = {"axes": axes, "channel": channel, "time": time, "series": series, "voxel_size": voxel_size}
+    return _open(source, marked=False, storage_options=storage_options, **given)
+
+
+def open_marked(source: Any, **options: Any) -> Image:
+    """`open_image` for a mask or labels, whose values are names and not colours: a palette's indices are read."""
+    return _open(source, marked=True, **options)
+
+
+def _open(source: Any, marked: bool, storage_options: Mapping[str, Any] | None = None, **given: Any) -> Image:
+    given = {key: value for key, value in given.items() if value is not None}
     if isinstance(source, Image):
-        if any(option is not None for option in (axes, channel, time, series, voxel_size, storage_options)):
+        if given or storage_options is not None:
             raise InputError("the image is already open; give these options where it is opened")
         return source
-    if isinstance(source, str) and LEVEL_SEPARATOR in source and not os.path.exists(source):
+    if isinstance(source, str) and LEVEL_SEPARATOR in source and not os.path.exists(os.path.expanduser(source)):
         source = [part.strip() for part in source.split(LEVEL_SEPARATOR)]
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if not sources:
         raise InputError("the list of levels is empty")
-    options = dict(storage_options or {})
-    layouts = [
-        open_layout(item, series, options) if isinstance(item, str | os.PathLike) else arrays.in_memory(item)
-        for item in sources
-    ]
-    given = {"axes": axes, "channel": channel, "time": time, "series": series, "voxel_size": voxel_size}
-    image = assemble(stack_levels(layouts), axes, channel, time, voxel_size)
-    return dataclasses.replace(image, options={key: value for key, value in given.items() if value is not None})
-
-
-def open_marked(source: Any, **options: Any) -> Image:
-    """`open_image` for a mask or labels, whose values are names and not colours."""
-    suffix = os.path.splitext(source)[1].lower() if isinstance(source, str | os.PathLike) else ""
-    if suffix in (".jpg", ".jpeg"):
-        raise InputError(f"{source} is a JPEG, which blurs the values of a mask or labels. Save it as PNG or TIFF.")
-    if suffix == ".png" and os.path.isfile(source):
-        from cascade_dask.readers.pictures import palette_values
-
-        with blame(f"{source} cannot be read"):
-            source = source if (values := palette_values(source)) is None else values
-    return open_image(source, **options)
+    layouts = [open_layout(item, given.get("series"), dict(storage_options or {}), marked) for item in sources]
+    layout = stack_levels(layouts)
+    with blame(f"{layout.location} cannot be opened with its metadata and these options"):
+        image = assemble(layout, **{key: value for key, value in given.items() if key != "series"})
+    if len(layouts) > 1 and not is_per_level(given.get("voxel_size")):
+        require_clear_factors(image)
+    return dataclasses.replace(image, options=given)

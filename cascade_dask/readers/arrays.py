@@ -1,6 +1,7 @@
 """Arrays in memory, dask arrays, and files of uncompressed voxels."""
 
 import math
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -107,13 +108,21 @@ def uncompressed(location: Location, shape: Shape, dtype: np.dtype[Any], offset:
 
 
 def in_memory(array: Any, location: str = IN_MEMORY) -> Layout:
+    if _is_a(array, "h5py", "Dataset"):
+        from cascade_dask.readers.hdf5 import open_dataset
+
+        with blame(f"{array} cannot be read"):
+            return open_dataset(array) or in_memory(array[()])
     axes = None
+    paths = _files_behind(array)
     if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
         raise InputError(f"the image is a {type(array).__name__}, but must be a path, a URL or an array")
     if np.ma.is_masked(array):
         raise InputError("the image is a masked array. Pass its .filled(0), or use a mask gate.")
     if hasattr(array, "dims") and hasattr(array, "coords"):  # xarray
         array, axes = array.data, axis_letters(array.dims)
+    elif _is_a(array, "zarr", "Array"):
+        axes = axis_letters(getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS"))
     if hasattr(array, "dask"):
         if np.isnan(array.shape).any():
             raise InputError("the dask array has unknown chunk sizes; call .compute_chunk_sizes() on it")
@@ -126,7 +135,31 @@ def in_memory(array: Any, location: str = IN_MEMORY) -> Layout:
     fields = shape, array.dtype, tuple(max(int(n), 1) for n in chunks), 0
     is_lazy = hasattr(array, "dask") and math.prod(chunks) * array.dtype.itemsize <= _KEPT_CHUNK_BYTES
     stored = Lazy(*fields, Location(location, {}), array) if is_lazy else Sliced(*fields, array)
-    return Layout(location, [StoredLevel(stored)], axes, paths=())
+    return Layout(location, [StoredLevel(stored)], axes, paths=tuple(paths))
+
+
+def _is_a(item: Any, module: str, name: str) -> bool:
+    """Whether `item` is of a library's class, without loading that library."""
+    return module in sys.modules and isinstance(item, getattr(sys.modules[module], name))
+
+
+def _files_behind(array: Any) -> list[str]:
+    """The files and folders that an array reads from, as far as it shows them."""
+    if isinstance(array, np.memmap) and array.filename:
+        return [os.fspath(array.filename)]
+    if isinstance(array, np.ndarray):
+        return [] if array.base is None else _files_behind(array.base)
+    if _is_a(array, "zarr", "Array"):
+        if _is_a(array.store, "zarr.storage", "LocalStore"):
+            return [os.path.abspath(array.store.root / array.path)]
+        return [os.path.abspath(array.store.path)] if _is_a(array.store, "zarr.storage", "ZipStore") else []
+    if _is_a(array, "xarray", "DataArray"):
+        return _files_behind(array.data)
+    if _is_a(array, "dask.array", "Array"):
+        # `from_array` and `from_zarr` keep what they wrap in a layer of its own.
+        layers = [layer for name, layer in array.dask.layers.items() if name.startswith("original-")]
+        return [path for layer in layers for source in layer.values() for path in _files_behind(source)]
+    return []
 
 
 def open_npy(location: Location) -> Layout:

@@ -1,7 +1,7 @@
 """Turns a format's `Layout` into an `Image`: one axis order, chosen channels, and factors between levels."""
 
 import dataclasses
-import warnings
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from cascade_dask import checks, units
-from cascade_dask.errors import CascadeWarning, InputError
+from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Level
 from cascade_dask.image import Array, Image, Source, pick_channels
-from cascade_dask.readers.arrays import IN_MEMORY
-from cascade_dask.readers.layout import Layout, StoredLevel
-from cascade_dask.readers.placement import frame_of, placement, sized
+from cascade_dask.readers.layout import Layout
+from cascade_dask.readers.placement import frame_of, placement, sized, with_stated_sizes
 from cascade_dask.readers.stored import Stored
 
 
@@ -57,25 +56,9 @@ class Arranged(Source):
         return f"{self.order} {self.at} {self.channels} {self.array.digest()}"
 
 
-def stack_levels(layouts: list[Layout]) -> Layout:
-    """One pyramid from files or arrays that are each a level of it."""
-    if len(layouts) == 1:
-        return layouts[0]
-    first = layouts[0]
-    if len(named := {layout.axes for layout in layouts} - {None}) > 1:
-        raise InputError(f"the levels have the axes {' and '.join(sorted(map(str, named)))}, but need the same")
-    shapes = [layout.levels[0].array.shape for layout in layouts]
-    if first.location != IN_MEMORY and len(set(shapes)) < len(shapes):
-        text = "Some of the files have one shape, yet a list is read as the levels of one image."
-        warnings.warn(f"{text} For several images, use run_cohort.", CascadeWarning, stacklevel=3)
-    # Only the first level's metadata counts: tools that shrink an image often leave its pixel size as it was.
-    levels = [first.levels[0], *(StoredLevel(layout.levels[0].array) for layout in layouts[1:])]
-    location = " + ".join(dict.fromkeys(layout.location for layout in layouts))
-    paths = tuple(dict.fromkeys(path for layout in layouts for path in layout.all_paths))
-    return dataclasses.replace(first, location=location, levels=levels, paths=paths)
-
-
-def assemble(layout: Layout, axes: Any, channel: Any, time: int | None, voxel_size: Any) -> Image:
+def assemble(
+    layout: Layout, axes: Any = None, channel: Any = None, time: int | None = None, voxel_size: Any = None
+) -> Image:
     base = layout.levels[0]
     _check_arrays(layout)
     letters = _letters(layout, axes)
@@ -89,11 +72,10 @@ def assemble(layout: Layout, axes: Any, channel: Any, time: int | None, voxel_si
     count = extent.get("c", 1)
     known = layout.channel_names if len(layout.channel_names) == count else tuple(map(str, range(count)))
     channels = pick_channels(channel, known)
+    _require_planes(layout, letters, channels, time)
+    layout = with_stated_sizes(layout, letters)
     if voxel_size is not None:
-        if axes is not None and list(order) != sorted(order) and len(set(map(str, checks.listed(voxel_size)))) > 1:
-            text = f"voxel_size is taken in the order {', '.join(n for n in names if n != 't')}, not that of axes."
-            warnings.warn(text, CascadeWarning, stacklevel=3)
-        layout = sized(layout, order, names, voxel_size)
+        layout = sized(layout, order, names, voxel_size, is_reordered=axes is not None)
     frame = frame_of(layout, order, names)
     lengths = [1.0 if n == "t" else units.microns(unit) for n, unit in zip(names, frame.units, strict=True)]
     microns = np.multiply(frame.scale, np.array(lengths, float))
@@ -127,11 +109,33 @@ def _check_arrays(layout: Layout) -> None:
                 f"level {index} of {layout.location} is {array.dtype} of shape {array.shape}, but needs the type "
                 f"and the axes of level 0, which is {base.dtype} of shape {base.shape}"
             )
+        if len(array.chunks) != len(array.shape) or min(*array.chunks, *array.shape) < 1:
+            raise InputError(f"level {index} of {layout.location} has shape {array.shape} in chunks of {array.chunks}")
+        if not all(0 < size < math.inf for size in level.scale or ()):
+            raise InputError(f"level {index} of {layout.location} has the scale {level.scale}, which must be positive")
+
+
+def _require_planes(layout: Layout, letters: str, channels: Sequence[int], time: int | None) -> None:
+    """Refuse an image that lacks planes in the channels and at the times that are kept."""
+    if layout.missing is None:
+        return
+    places = [dict(zip(letters, plane, strict=False)) for plane in layout.missing.planes]
+    needed = [
+        place
+        for place in places
+        if place.get("c", channels[0]) in channels and (time is None or place.get("t", time) == time)
+    ]
+    if needed:
+        first = ", ".join(f"{name}={index}" for name, index in needed[0].items()) or "its start"
+        others = ", or keep a whole time point (--time) or channel (--channel)" if set(needed[0]) & set("tc") else ""
+        raise InputError(
+            f"{layout.location} lacks {len(needed)} of its planes, the first at {first}. "
+            f"{layout.missing.remedy}{others}."
+        )
 
 
 def _letters(layout: Layout, axes: Any) -> str:
-    array = layout.levels[0].array
-    shape = array.shape
+    shape = layout.levels[0].array.shape
     if axes is None and layout.axes is None:
         if len(shape) > 5:
             raise InputError(f"{layout.location} has shape {shape}, but can have five axes at most: t, c, z, y, x")
@@ -140,7 +144,7 @@ def _letters(layout: Layout, axes: Any) -> str:
             raise InputError(
                 f"{layout.location} has shape {shape} and unnamed axes. Give axes (--axes), such as {guesses}."
             )
-        if len(shape) == 3 and shape[2] in (3, 4) and min(shape[:2]) >= 32 and array.dtype == np.uint8:
+        if len(shape) == 3 and shape[2] in (3, 4) and min(shape[:2]) >= 32:
             raise InputError(
                 f"{layout.location} has shape {shape}, which may be a colour picture. "
                 'Give axes (--axes): "yxc" or "zyx".'

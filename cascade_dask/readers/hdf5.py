@@ -2,119 +2,74 @@
 
 import json
 import os
-import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import h5py
 import numpy as np
 
 from cascade_dask.errors import InputError
-from cascade_dask.geometry import Box, Shape
-from cascade_dask.image import Array
+from cascade_dask.geometry import Shape
+from cascade_dask.readers import big_data_viewer
 from cascade_dask.readers.arrays import uncompressed
-from cascade_dask.readers.layout import Layout, Series, StoredLevel, axis_letters, pick_series
+from cascade_dask.readers.hdf5_arrays import Datasets, chunks_of
+from cascade_dask.readers.hdf5_files import Files
+from cascade_dask.readers.layout import Layout, Series, StoredLevel, axis_letters, pick_series, well_formed
 from cascade_dask.readers.storage import Location
-from cascade_dask.readers.stored import Chunked, Stored
-
-
-@dataclass(eq=False)
-class Datasets(Chunked):
-    """Chunked datasets as one array. `path` has a `{}` for each of the `lead` axes that choose among them."""
-
-    path: str
-    lead: int
-
-    @cached_property
-    def _file(self) -> tuple[threading.Lock, Any, Any, dict[Shape, Any]]:
-        import hdf5plugin  # noqa: F401  Registers LZ4 and the other filters.
-
-        source = self.location.url if self.location.is_local else self.location.open()
-        return threading.Lock(), source, h5py.File(source, "r", locking=False, rdcc_nbytes=0), {}
-
-    def _place(self, index: Shape) -> tuple[Any, Box]:
-        lock, _, file, datasets = self._file
-        with lock:
-            if (which := index[: self.lead]) not in datasets:
-                datasets[which] = file[self.path.format(*which) if which else self.path]
-        lo, hi = self.chunk_box(index)
-        return datasets[which], Box(lo[self.lead :], hi[self.lead :])
-
-    def chunk(self, index: Shape) -> Array:
-        (lock, source, _, _), (dataset, box) = self._file, self._place(index)
-        held = None
-        if hasattr(source, "held") and dataset.chunks == self.chunks[self.lead :]:
-            # h5py does one thing at a time, so the bytes are fetched beforehand, beside those of other chunks.
-            with lock:
-                info = dataset.id.get_chunk_info_by_coord(box.lo)
-            if info.size:
-                held = info.byte_offset, self.location.parts([(info.byte_offset, info.size)])[0]
-        with lock:
-            if held:
-                source.held = held
-            return np.reshape(dataset[box.slices], (1,) * self.lead + box.shape)
-
-    def fetch(self, indices: list[Shape]) -> list[Array | None]:
-        return list(map(self.chunk, indices)) if self.location.is_local else super().fetch(indices)
-
-    def exists(self, boxes: Sequence[Box]) -> list[bool]:
-        def found(index: Shape) -> bool:
-            dataset, box = self._place(index)
-            with self._file[0]:
-                return dataset.chunks is None or bool(dataset.id.get_chunk_info_by_coord(box.lo).size)
-
-        return self.chunk_by_chunk(boxes, lambda indices: list(map(found, indices)))
+from cascade_dask.readers.stored import Stored
 
 
 def open_hdf5(location: Location, series: Series) -> Layout:
-    with (
-        location.open() as source,
-        h5py.File(location.url if location.is_local else source, "r", locking=False) as file,
-    ):
-        if "DataSet/ResolutionLevel 0" in file:
-            images = [name for name in file if name.startswith("DataSet") and "ResolutionLevel 0" in file[name]]
-            return _imaris(location, file, images[pick_series(location, images, series)])
+    with Files() as files, well_formed(location):
+        file = files.root(location).item
         path = series.strip("/") if isinstance(series, str) and not series.isdecimal() else None
-        if not path or not isinstance(file.get(path), h5py.Dataset):
-            found: list[str] = []
-            file.visititems(lambda name, item: found.append(name) if _is_image(item) else None)
-            if not found:
-                raise InputError(f"{location} holds no dataset of numbers with two axes or more")
-            path = found[pick_series(location, found, series)]
-        return _plain(location, file[path], path)
+        if path and (found := files.find(location, path)) and isinstance(found.item, h5py.Dataset):
+            return _plain(location, files, path)
+        if files.find(location, "DataSet/ResolutionLevel 0"):
+            names = [name for name in file if name.startswith("DataSet")]
+            images = [name for name in names if files.find(location, f"{name}/ResolutionLevel 0")]
+            return _imaris(location, files, images[pick_series(location, images, series)])
+        if big_data_viewer.is_big_data_viewer(file):
+            return big_data_viewer.open_views(location, files, series)
+        paths: list[str] = []
+        file.visititems(lambda name, item: paths.append(name) if _is_image(item) else None)
+        if not paths:
+            raise InputError(f"{location} holds no dataset of numbers with two axes or more")
+        return _plain(location, files, paths[pick_series(location, paths, series)])
+
+
+def open_dataset(dataset: Any) -> Layout | None:
+    """An h5py dataset, read from its file so that workers can too. None if no path leads to it."""
+    if not dataset:
+        raise InputError("the h5py dataset's file is closed. Open the image while it is open, or give its path.")
+    file = dataset.file
+    if not dataset.name or file.driver != "sec2" or not os.path.isfile(file.filename):
+        return None
+    # The name may be relative to a working folder that has since been left.
+    if not os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(file.filename)):
+        return None
+    return open_hdf5(Location.of(file.filename, {}), dataset.name)
 
 
 def _is_image(item: Any) -> bool:
     return isinstance(item, h5py.Dataset) and item.ndim > 1 and item.dtype.kind in "biuf"
 
 
-def _plain(location: Location, dataset: Any, path: str) -> Layout:
-    # HDF5 reads the parts of a virtual dataset as its fill value where their files are missing.
-    for part in dataset.virtual_sources() if dataset.is_virtual else ():
-        file = os.path.join(os.path.dirname(location.url), part.file_name)
-        if part.file_name != "." and not (location.is_local and os.path.isfile(file)):
-            raise InputError(f"{path} of {location} is a virtual dataset, and its part {part.file_name} is not at hand")
+def _plain(location: Location, files: Files, path: str) -> Layout:
+    dataset, home, _ = files.dataset(location, path)
+    dtype = big_data_viewer.meant_dtype(files.root(location).item, path, dataset.dtype)
     array: Stored
     offset = dataset.id.get_offset() if dataset.id.get_storage_size() else None
-    linked = dataset.file != dataset.parent.file or (location.is_local and dataset.file.filename != location.url)
-    if offset is not None and not linked:
-        array = uncompressed(location, dataset.shape, dataset.dtype, offset)
+    if offset is not None:
+        array = uncompressed(home, dataset.shape, dtype, offset)
     else:
-        chunks = dataset.chunks or tuple(max(min(n, 64), 1) for n in dataset.shape)
-        array = Datasets(dataset.shape, dataset.dtype, chunks, dataset.fillvalue, location, path, 0)
+        chunks = chunks_of(dataset.shape, dataset.chunks)
+        array = Datasets(dataset.shape, dtype, chunks, dataset.fillvalue, location, {(): path})
     # ilastik and vigra write `axistags`; Fiji's HDF5 plugin writes `element_size_um` for z, y, x.
     tags = dataset.attrs.get("axistags")
     names = [axis["key"] for axis in json.loads(tags)["axes"]] if tags else [axis.label for axis in dataset.dims]
-    letters = axis_letters(names)
     sizes = dict(zip("xyz", np.ravel(dataset.attrs.get("element_size_um", [])).tolist()[::-1], strict=False))
-    known = letters or "zyx"[-dataset.ndim :]
-    if not sizes or min(sizes.values()) <= 0 or len(known) != dataset.ndim:
-        return Layout(f"{location}/{path}", [StoredLevel(array)], letters, paths=(str(location),))
-    level = StoredLevel(array, tuple(sizes.get(name, 1.0) for name in known))
-    units = tuple("um" if name in sizes else None for name in known)
-    return Layout(f"{location}/{path}", [level], letters, units, paths=(str(location),))
+    levels = [StoredLevel(array)]
+    return Layout(f"{location}/{path}", levels, axis_letters(names), paths=tuple(files.paths), sizes_um=sizes)
 
 
 def _text(item: Any, name: str) -> str:
@@ -123,28 +78,33 @@ def _text(item: Any, name: str) -> str:
     return (value if isinstance(value, str) else np.asarray(value).tobytes().decode(errors="replace")).strip("\0 ")
 
 
-def _imaris(location: Location, file: Any, name: str) -> Layout:
-    root, info = file[name], name.replace("DataSet", "DataSetInfo")
-    about, counts = (
-        file.get(f"{info}/Image"),
-        (len(root["ResolutionLevel 0"]), len(root["ResolutionLevel 0/TimePoint 0"])),
-    )
+def _imaris(location: Location, files: Files, name: str) -> Layout:
+    def item(path: str) -> Any:
+        found = files.find(location, path)
+        return None if found is None else found.item
+
+    info = name.replace("DataSet", "DataSetInfo")
+    about = item(f"{info}/Image")
+    counts = len(item(f"{name}/ResolutionLevel 0")), len(item(f"{name}/ResolutionLevel 0/TimePoint 0"))
     arrays = []
-    for level in range(len(root)):
-        path = f"{name}/ResolutionLevel {level}/TimePoint {{}}/Channel {{}}"
-        channel = file[path.format(0, 0)]
-        data = channel["Data"]
+    for level in range(len(item(name))):
+        groups = {(t, c): f"{name}/ResolutionLevel {level}/TimePoint {t}/Channel {c}" for t, c in np.ndindex(counts)}
+        paths: dict[Shape, str] = {index: f"{group}/Data" for index, group in groups.items()}
+        channel, data = item(groups[0, 0]), files.dataset(location, paths[0, 0]).item
+        if location.is_local:  # Each may link to a file of its own. On a server that takes too many requests to see.
+            for path in paths.values():
+                files.dataset(location, path)
         # The data is padded to whole chunks.
         shape = tuple(int(_text(channel, f"ImageSize{axis}") or n) for axis, n in zip("ZYX", data.shape, strict=True))
         if any(a > b for a, b in zip(shape, data.shape, strict=True)):
             raise InputError(f"level {level} of {location} states the size {shape}, but holds only {data.shape}")
         chunks = (1, 1, *(data.chunks or (1, *data.shape[1:])))
-        arrays.append(Datasets((*counts, *shape), data.dtype, chunks, 0, location, f"{path}/Data", 2))
+        arrays.append(Datasets((*counts, *shape), data.dtype, chunks, 0, location, paths))
     lo, hi = (np.array([float(_text(about, f"Ext{end}{axis}") or 0) for axis in (2, 1, 0)]) for end in ("Min", "Max"))
     size = (hi - lo) / arrays[0].shape[2:]
     known = size > 0
     size = np.where(known, size, 1)
     base = StoredLevel(arrays[0], (1.0, 1.0, *size.tolist()), (0.0, 0.0, *(lo + size / 2).tolist()))
     units = (None, None, *(_text(about, "Unit") or "um" if stated else None for stated in known))
-    names = tuple(_text(file.get(f"{info}/Channel {c}"), "Name") or str(c) for c in range(counts[1]))
-    return Layout(str(location), [base, *map(StoredLevel, arrays[1:])], "tczyx", units, names)
+    names = tuple(_text(item(f"{info}/Channel {c}"), "Name") or str(c) for c in range(counts[1]))
+    return Layout(str(location), [base, *map(StoredLevel, arrays[1:])], "tczyx", units, names, tuple(files.paths))

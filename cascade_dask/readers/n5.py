@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cascade_dask.errors import InputError
-from cascade_dask.readers.layout import Layout, Series, StoredLevel, axis_letters, pick_series
+from cascade_dask.readers.layout import Layout, Series, StoredLevel, axis_letters, pick_series, well_formed
 from cascade_dask.readers.storage import Location, each
 from cascade_dask.readers.tensorstored import TensorStored
 
@@ -27,17 +27,22 @@ def is_pyramid(location: Location) -> bool:
 
 
 def open_n5(location: Location, group: dict[str, Any], series: Series) -> Layout:
+    with well_formed(location / FILE):
+        return _open_group(location, group, series)
+
+
+def _open_group(location: Location, group: dict[str, Any], series: Series) -> Layout:
     if "dimensions" in group:
         pick_series(location, [""], series)
-        return _pyramid(location, {}, [location], [group])
+        return _pyramid(location, {}, [""], [group])
     listed = (group.get("multiscales") or [{}])[0].get("datasets", [])
     if listed and series is None:
-        paths = [location / dataset["path"] for dataset in listed]
-        found = each(_attributes, paths, not location.is_local)
-        return _pyramid(location, group, paths, [dataset | own for dataset, own in zip(listed, found, strict=True)])
+        names = [dataset["path"] for dataset in listed]
+        found = each(_attributes, [location / name for name in names], not location.is_local)
+        return _pyramid(location, group, names, [dataset | own for dataset, own in zip(listed, found, strict=True)])
     if series is None and is_pyramid(location):
         found = list(itertools.takewhile(bool, (_level(location, index) for index in itertools.count())))
-        return _pyramid(location, group, [location / f"s{index}" for index in range(len(found))], found)
+        return _pyramid(location, group, [f"s{index}" for index in range(len(found))], found)
     if not (isinstance(series, str) and "/" in series):
         if not (names := [name for name in location.names() if name != FILE]):
             raise InputError(f"{location} is not an N5 array, and nothing is listed in it. Give an array's path.")
@@ -52,7 +57,9 @@ def _level(location: Location, index: int) -> dict[str, Any]:
         return {}
 
 
-def _pyramid(location: Location, group: dict[str, Any], paths: list[Location], found: list[dict[str, Any]]) -> Layout:
+def _pyramid(location: Location, group: dict[str, Any], names: list[str], found: list[dict[str, Any]]) -> Layout:
+    paths = [location / name if name else location for name in names]
+    folders = location.with_outside(names)
     arrays = each(lambda path: TensorStored.open(path, {"driver": "n5"}), paths, not location.is_local)
     ndim, base = len(arrays[0].shape), group | found[0]
     if all("transform" in attributes for attributes in found):
@@ -60,7 +67,7 @@ def _pyramid(location: Location, group: dict[str, Any], paths: list[Location], f
             _cosem(path, attributes["transform"], ndim) for path, attributes in zip(paths, found, strict=True)
         ]
         levels = [StoredLevel(a, t["scale"], t["translate"]) for a, t in zip(arrays, transforms, strict=True)]
-        return Layout(str(location), levels, axis_letters(transforms[0]["axes"]), transforms[0]["units"])
+        return Layout(str(location), levels, axis_letters(transforms[0]["axes"]), transforms[0]["units"], paths=folders)
 
     pixel = base.get("pixelResolution") or base.get("resolution") or [1] * ndim
     units = base.get("units") or [base.get("unit")] * ndim
@@ -80,8 +87,8 @@ def _pyramid(location: Location, group: dict[str, Any], paths: list[Location], f
         scale = np.multiply(pixel, factors or 1, dtype=float)
         centre = shift + (scale - pixel) / 2
         levels.append(StoredLevel(array, tuple(scale[::-1].tolist()), tuple(centre[::-1].tolist())))
-    names = base.get("axes") or ("xyz"[:ndim] if ndim <= 3 else "")
-    return Layout(str(location), levels, axis_letters(names[::-1]), tuple(units[::-1]))
+    axes = base.get("axes") or ("xyz"[:ndim] if ndim <= 3 else "")
+    return Layout(str(location), levels, axis_letters(axes[::-1]), tuple(units[::-1]), paths=folders)
 
 
 def _cosem(path: Location, transform: dict[str, Any], ndim: int) -> dict[str, Any]:

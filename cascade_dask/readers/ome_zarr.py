@@ -2,14 +2,14 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cascade_dask.errors import InputError
-from cascade_dask.readers.layout import Layout, Series, StoredLevel, axis_letters, pick_series
+from cascade_dask.readers.layout import Layout, Series, StoredLevel, axis_letters, pick_series, well_formed
+from cascade_dask.readers.levels import shrinks
 from cascade_dask.readers.storage import Location, each
 from cascade_dask.readers.zarr_array import open_array
 
@@ -33,7 +33,8 @@ def _parse(files: dict[str, Any]) -> _Node | None:
 
 
 def _node(location: Location) -> _Node | None:
-    return _parse(location.documents(*FILES))
+    with well_formed(location):
+        return _parse(location.documents(*FILES))
 
 
 def _child(location: Location, path: str, series: Series = None) -> Layout:
@@ -44,6 +45,11 @@ def _child(location: Location, path: str, series: Series = None) -> Layout:
 
 def open_zarr(location: Location, files: dict[str, Any], series: Series) -> Layout:
     """`files` are those of `FILES` that exist."""
+    with well_formed(location / next(iter(files))):
+        return _open_node(location, files, series)
+
+
+def _open_node(location: Location, files: dict[str, Any], series: Series) -> Layout:
     node = _parse(files)
     assert node is not None
     attributes = node.attributes
@@ -96,15 +102,15 @@ def _group(location: Location, series: Series) -> Layout:
         raise InputError(f"{location} is a Zarr group with no image metadata; give the path of an array in it")
     if series is None and all(node.is_array and name.lstrip("s").isdecimal() for name, node in children.items()):
         layout = _plain(location, children)
-        sizes = [math.prod(level.array.shape) for level in layout.levels]
-        if sizes == sorted(set(sizes), reverse=True):
+        if all(shrinks(fine.array.shape, coarse.array.shape) for fine, coarse in itertools.pairwise(layout.levels)):
             return layout
     return _child(location, list(children)[pick_series(location, list(children), series)])
 
 
 def _plain(location: Location, arrays: dict[str, _Node]) -> Layout:
     levels = [StoredLevel(open_array(location / name if name else location, n.version)) for name, n in arrays.items()]
-    return Layout(str(location), levels, axis_letters(next(iter(arrays.values())).dimensions))
+    letters = axis_letters(next(iter(arrays.values())).dimensions)
+    return Layout(str(location), levels, letters, paths=location.with_outside(arrays))
 
 
 def _multiscale(location: Location, node: _Node, multiscale: dict[str, Any]) -> Layout:
@@ -137,7 +143,8 @@ def _multiscale(location: Location, node: _Node, multiscale: dict[str, Any]) -> 
     channels = (node.attributes.get("omero") or {}).get("channels", [])
     labels = tuple(str(channel.get("label") or index) for index, channel in enumerate(channels))
     units = tuple(axis.get("unit") for axis in axes) if len(axes) == ndim else None
-    return Layout(str(location), levels, axis_letters(names), units, labels)
+    paths = location.with_outside(dataset["path"] for dataset in datasets)
+    return Layout(str(location), levels, axis_letters(names), units, labels, paths)
 
 
 def _flat(steps: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:

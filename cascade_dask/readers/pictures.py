@@ -1,56 +1,73 @@
 """PNG, JPEG and JPEG 2000 pictures, which are decoded whole."""
 
+import io
 from dataclasses import dataclass
 
 import imagecodecs
 import numpy as np
 
-from cascade_dask.errors import cause
+from cascade_dask.errors import InputError, cause
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Array
 from cascade_dask.readers.layout import Layout, StoredLevel
 from cascade_dask.readers.storage import Location
 from cascade_dask.readers.stored import Chunked
 
+_PNG = b"\x89PNG"
+_JPEG = b"\xff\xd8"
+_END_OF_IMAGE = b"\xff\xd9"
+
 
 @dataclass(eq=False)
 class Picture(Chunked):
+    marked: bool
+
     def chunk(self, index: Shape) -> Array:
-        return _decoded(self.location)
+        return _decoded(self.location, self.marked)
+
+
+def require_end_marker(data: bytes) -> None:
+    """Refuse a JPEG or JPEG 2000 whose last scan has no end. Both decoders make up whatever is missing."""
+    scan = b"\xff\xda" if data.startswith(_JPEG) else b"\xff\x93"
+    if not data.endswith(_END_OF_IMAGE) and data.rfind(_END_OF_IMAGE) <= data.rfind(scan):
+        raise EOFError("it is truncated")
 
 
 def decode_picture(data: bytes) -> Array:
-    if data.startswith(b"\x89PNG"):
+    if data.startswith(_PNG):
         return imagecodecs.png_decode(data)
-    # Both JPEG decoders make up whatever is missing. An end marker must follow the last scan.
-    is_jpeg = data.startswith(b"\xff\xd8")
-    if not data.endswith(b"\xff\xd9") and data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda" if is_jpeg else b"\xff\x93"):
-        raise EOFError("it is truncated")
-    return imagecodecs.jpeg8_decode(data) if is_jpeg else imagecodecs.jpeg2k_decode(data)
+    require_end_marker(data)
+    return imagecodecs.jpeg8_decode(data) if data.startswith(_JPEG) else imagecodecs.jpeg2k_decode(data)
 
 
-def palette_values(path: str) -> Array | None:
+def _palette_values(data: bytes) -> Array | None:
     """The indices of a PNG with a palette of colours, or its values if they are all grey. None if it has no palette."""
     from PIL.PngImagePlugin import PngImageFile
 
-    with PngImageFile(path) as picture:
+    with PngImageFile(io.BytesIO(data)) as picture:
         if picture.mode != "P":
             return None
         indices, palette = np.asarray(picture), np.reshape(picture.getpalette() or (), (-1, 3)).astype(np.uint8)
-    return indices if np.ptp(palette[np.unique(indices)], axis=1).any() else palette[indices, 0]
+    return indices if np.ptp(palette, axis=1).any() else palette[indices, 0]
 
 
-def _decoded(location: Location) -> Array:
+def _decoded(location: Location, marked: bool) -> Array:
     if (data := location.content()) is None:
         raise FileNotFoundError(f"{location} does not exist")
+    if marked and data.startswith(_JPEG):
+        raise InputError(f"{location} is a JPEG, which blurs the values of a mask or labels. Save it as PNG or TIFF.")
+    # The chunk that announces an animation has 8 bytes, and comes before the first frame.
+    if data.startswith(_PNG) and data.find(b"\0\0\0\x08acTL", 0, data.find(b"IDAT")) > 0:
+        raise InputError(f"{location} is an animated PNG, whose frames cannot be read. Save it as a TIFF stack.")
     try:
-        return decode_picture(data)
+        values = _palette_values(data) if marked and data.startswith(_PNG) else None
+        return decode_picture(data) if values is None else values
     except Exception as error:
         raise OSError(f"{location} cannot be decoded: {cause(error)}") from None
 
 
-def open_picture(location: Location) -> tuple[Layout, Array]:
-    """Also gives the pixels, since finding the shape has decoded them."""
-    pixels = _decoded(location)
-    stored = Picture(pixels.shape, pixels.dtype, pixels.shape, 0, location)
+def open_picture(location: Location, marked: bool) -> tuple[Layout, Array]:
+    """Also gives the pixels, since finding the shape has decoded them. If `marked`, a palette is not applied."""
+    pixels = _decoded(location, marked)
+    stored = Picture(pixels.shape, pixels.dtype, pixels.shape, 0, location, marked)
     return Layout(str(location), [StoredLevel(stored)], "yxc"[: pixels.ndim]), pixels

@@ -1,31 +1,32 @@
 """A folder with a file for each plane."""
 
+import dataclasses
 import fnmatch
 import functools
-import itertools
 import os
-import re
-import warnings
 import zlib
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cascade_dask.errors import CascadeWarning, InputError
+from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
 from cascade_dask.image import Array
 from cascade_dask.readers.layout import Layout, Series, StoredLevel, pick_series
+from cascade_dask.readers.plane_names import Stack, find_stacks
 from cascade_dask.readers.storage import Location, each
 from cascade_dask.readers.stored import ChunkCache, Chunked, Stored
+
+if TYPE_CHECKING:
+    from cascade_dask.readers.ome_tiff import OmeMetadata
 
 TIFFS = (".tif", ".tiff")
 PICTURES = (".png", ".jpg", ".jpeg", ".jp2", ".j2k")
 
-_NUMBER = re.compile(r"[0-9]+")
-_DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
+_WITH_GAPS = " with gaps"
 _PLANES_KEPT = 512
 
 
@@ -35,6 +36,7 @@ class Planes(Stored):
 
     folder: Location
     names: list[str]
+    marked: bool
 
     @cached_property
     def _plane(self) -> Callable[[int], Stored]:
@@ -42,7 +44,7 @@ class Planes(Stored):
 
         @functools.lru_cache(_PLANES_KEPT)
         def plane(index: int) -> Stored:
-            array = _open_plane(self.folder / self.names[index], cache).levels[0].array
+            array = _open_plane(self.folder / self.names[index], cache, self.marked).levels[0].array
             if array.shape != self.shape[1:] or array.dtype.name != self.dtype.name:
                 raise InputError(
                     f"{self.folder / self.names[index]} is {array.dtype.name} of shape {array.shape}, but "
@@ -65,15 +67,15 @@ class Planes(Stored):
         return str(zlib.crc32(ascii(self.names).encode()))
 
 
-def _open_plane(file: Location, cache: ChunkCache) -> Layout:
+def _open_plane(file: Location, cache: ChunkCache, marked: bool) -> Layout:
     if file.suffix in TIFFS:
-        from cascade_dask.readers.tiff import open_tiff
+        from cascade_dask.readers.tiff import open_plane
 
-        layout = open_tiff(file, 0, plane=True)
+        layout = open_plane(file, marked)
     else:
         from cascade_dask.readers.pictures import open_picture
 
-        layout, pixels = open_picture(file)
+        layout, pixels = open_picture(file, marked)
         cache.put((file.url, (0,) * pixels.ndim), pixels)
     if isinstance(array := layout.levels[0].array, Chunked):
         array.cache = cache
@@ -84,77 +86,95 @@ def plane_names(names: list[str]) -> list[str]:
     return [name for name in names if os.path.splitext(name)[1].lower() in TIFFS + PICTURES]
 
 
-def open_planes(folder: Location, names: list[str], series: Series) -> Layout:
-    """`names` are in natural order. `series` is one of the folder's runs of planes, or any pattern of names."""
-    stacks = _stacks(names)
-    matching = fnmatch.filter(names, series) if isinstance(series, str) and series not in stacks else None
-    names = matching or stacks[list(stacks)[pick_series(folder, list(stacks), series)]]
-    first = _open_plane(folder / names[0], ChunkCache(0))
-    array, scale = first.levels[0].array, first.levels[0].scale
+def open_planes(folder: Location, names: list[str], series: Series, marked: bool) -> Layout:
+    """The planes `names` as a stack. `series` is one of the folder's runs of planes, or any pattern of names."""
+    is_pattern = isinstance(series, str) and not series.isdecimal() and set(series) & set("*?[.")
+    if not is_pattern and (ome := _ome_metadata(folder / names[0])) and _needs_ome_reader(ome, names):
+        from cascade_dask.readers.tiff import open_ome
+
+        return dataclasses.replace(open_ome(ome, series, marked), location=str(folder))
+    chosen = _chosen(folder, names, series)
+    first = _open_plane(folder / chosen[0], ChunkCache(0), marked)
+    array = first.levels[0].array
     if first.axes not in ("yx", "yxc", "cyx"):
         raise InputError(
-            f"{folder / names[0]} has shape {array.shape}, but each file of a folder must be one plane. "
+            f"{folder / chosen[0]} has shape {array.shape}, but each file of a folder must be one plane. "
             "Give the path of one file."
         )
-    _warn_of_gaps(folder, names)
+    sizes = _sizes_um(folder / chosen[0], first)
+    if not _are_neighbours(chosen, names):
+        sizes.pop("z", None)
     dtype = array.dtype.newbyteorder("=")
-    stack = Planes((len(names), *array.shape), dtype, (1, *array.chunks), array.fill, folder, names)
-    level = StoredLevel(stack, scale and (1.0, *scale))
-    return Layout(str(folder), [level], f"z{first.axes}", first.units and (None, *first.units))
+    stack = Planes((len(chosen), *array.shape), dtype, (1, *array.chunks), array.fill, folder, chosen, marked)
+    paths = folder.with_outside(chosen)
+    return Layout(str(folder), [StoredLevel(stack)], f"z{first.axes}", paths=paths, sizes_um=sizes)
 
 
-def _numbers(name: str) -> list[str]:
-    return _NUMBER.findall(os.path.splitext(name)[0])
+def _chosen(folder: Location, names: list[str], series: Series) -> list[str]:
+    """The names that `series` picks, in the order of their planes."""
+    allows_gaps = isinstance(series, str) and series.endswith(_WITH_GAPS)
+    if isinstance(series, str):
+        series = series.removesuffix(_WITH_GAPS)
+    stacks = find_stacks(names)
+    if isinstance(series, str) and series not in stacks and (matching := fnmatch.filter(names, series)):
+        pattern, picked = series, list(find_stacks(matching).values())
+        chosen = picked[0].names if len(picked) == 1 else matching
+    else:
+        pattern = list(stacks)[pick_series(folder, list(stacks), series)]
+        picked, chosen = [stacks[pattern]], stacks[pattern].names
+    if not allows_gaps:
+        for stack in picked:
+            _require_every_plane(folder, stack, pattern)
+    return chosen
 
 
-def _stacks(names: list[str]) -> dict[str, list[str]]:
-    """The runs of planes in a folder, named with a star for the plane's number.
-
-    Names in a run differ only in numbers that change with every plane. One that repeats is a channel or a tile.
-    """
-    alike: dict[str, list[str]] = {}
-    for name in names:
-        stem, suffix = os.path.splitext(name)
-        alike.setdefault(_NUMBER.sub("*", stem) + suffix.lower(), []).append(name)
-    stacks: dict[str, list[str]] = {}
-    for pattern, members in alike.items():
-        if ordered := _by_depth(members):
-            stacks[pattern] = ordered
-            continue
-        counts = [len(set(column)) for column in zip(*map(_numbers, members), strict=True)]
-        # Among equals, the last number counts the planes. Others that never repeat, such as a time, go with it.
-        main = max(range(len(counts)), key=lambda at: (counts[at], at), default=0)
-        stars = [at == main or count == len(members) > 1 for at, count in enumerate(counts)]
-        for name in members:
-            stem, suffix = os.path.splitext(name)
-            numbers = ["*" if star else number for star, number in zip(stars, _numbers(name), strict=True)]
-            parts = itertools.zip_longest(_NUMBER.split(stem), numbers, fillvalue="")
-            stacks.setdefault("".join(itertools.chain(*parts)) + suffix.lower(), []).append(name)
-    return stacks
+def _require_every_plane(folder: Location, stack: Stack, pattern: str) -> None:
+    """Refuse uneven numbering: a plane that failed to copy would join the objects on either side of it."""
+    as_they_are = f'To stack the files as they are, give series (--series) "{pattern}{_WITH_GAPS}".'
+    if repeats := stack.repeats():
+        raise InputError(
+            f"{folder} holds {' and '.join(repeats[0])}, which have the same number. Remove one. {as_they_are}"
+        )
+    if gaps := stack.gaps():
+        raise InputError(
+            f"{folder} lacks planes in {len(gaps)} place(s), the first between {' and '.join(gaps[0])}. "
+            f"Restore them. {as_they_are}"
+        )
 
 
-def _by_depth(names: list[str]) -> list[str] | None:
-    """Names that hold evenly spaced decimals, such as 9.75, 10.0 and 10.25, in their order."""
-    columns = zip(*(_DECIMAL.findall(os.path.splitext(name)[0]) for name in names), strict=True)
-    changing = [column for column in columns if len(set(column)) > 1]
-    if len(names) < 3 or len(changing) != 1 or "." not in changing[0][0]:
+def _are_neighbours(chosen: list[str], names: list[str]) -> bool:
+    """Whether `chosen` follow each other in one of the folder's runs, so that the files' own spacing holds."""
+    for stack in find_stacks(names).values():
+        if chosen[0] in stack.names:
+            start = stack.names.index(chosen[0])
+            return stack.names[start : start + len(chosen)] == chosen and not stack.gaps()
+    return False
+
+
+def _ome_metadata(plane: Location) -> "OmeMetadata | None":
+    if plane.suffix not in TIFFS:
         return None
-    depths = np.array(changing[0], float)
-    steps = np.diff(np.sort(depths))
-    return [names[at] for at in np.argsort(depths)] if steps.max() < 1.5 * steps.min() else None
+    from cascade_dask.readers.ome_tiff import OmeMetadata
+    from cascade_dask.readers.tiff_segments import TiffSource
+
+    with TiffSource(plane).open() as file:
+        return OmeMetadata(plane, file.ome_metadata).followed() if file.is_ome else None
 
 
-def _warn_of_gaps(folder: Location, names: list[str]) -> None:
-    """A plane that failed to copy would shift all those after it."""
-    for column in zip(*map(_numbers, names), strict=True):
-        steps = [int(b) - int(a) for a, b in itertools.pairwise(column)]
-        if steps and min(steps) > 0:
-            usual = min(Counter(steps).items(), key=lambda item: (-item[1], item[0]))[0]
-            if gaps := [at for at, step in enumerate(steps) if step >= 2 * usual]:
-                warnings.warn(
-                    f"{folder} lacks planes in {len(gaps)} place(s), the first between {names[gaps[0]]} and "
-                    f"{names[gaps[0] + 1]}. Those present are stacked without a gap.",
-                    CascadeWarning,
-                    stacklevel=2,
-                )
-            return
+def _needs_ome_reader(ome: "OmeMetadata", names: list[str]) -> bool:
+    """Whether the files are one OME-TIFF that is more than their names show: with channels, say, or further planes.
+
+    A plain stack is read as planes, since that opens only the files that are needed.
+    """
+    members = ome.member_names
+    if len(members) < 2 or not set(names) <= set(members):
+        return False
+    return not (ome.is_one_z_stack and [stack.names for stack in find_stacks(names).values()] == [members])
+
+
+def _sizes_um(plane: Location, layout: Layout) -> dict[str, float]:
+    if (ome := _ome_metadata(plane)) and (pixels := ome.pixels_in(os.path.basename(str(plane)))) is not None:
+        from cascade_dask.readers.ome_tiff import physical_sizes
+
+        return physical_sizes(pixels)
+    return dict(layout.sizes_um)

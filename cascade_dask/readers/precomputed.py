@@ -13,7 +13,7 @@ import numpy as np
 from cascade_dask.errors import InputError, cause
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
-from cascade_dask.readers.layout import Layout, StoredLevel
+from cascade_dask.readers.layout import Layout, StoredLevel, well_formed
 from cascade_dask.readers.pictures import decode_picture
 from cascade_dask.readers.storage import Location, each
 from cascade_dask.readers.stored import Chunked, Stored, unpacked
@@ -119,6 +119,11 @@ def _is_gzip(data: bytes) -> bool:
 
 def open_precomputed(location: Location, info: dict[str, Any], first: int = 0) -> Layout:
     """The scales from `first` on."""
+    with well_formed(location / FILE):
+        return _volume(location, info, first)
+
+
+def _volume(location: Location, info: dict[str, Any], first: int) -> Layout:
     if "scales" not in info:
         raise InputError(f"{location} holds Neuroglancer data of type {info.get('@type')!r}, which is not a volume")
     if "data_dir" in info:
@@ -136,7 +141,9 @@ def open_precomputed(location: Location, info: dict[str, Any], first: int = 0) -
         return StoredLevel.offset_by(_array(location, info, index), [1, *resolution], [0, *origin])
 
     order = sorted(range(first, len(scales)), key=lambda index: np.prod(scales[index]["resolution"], dtype=float))
-    return Layout(str(location), each(level, order, not location.is_local), "czyx", (None, *["nanometer"] * 3))
+    levels = each(level, order, not location.is_local)
+    paths = location.with_outside(scales[index]["key"] for index in order)
+    return Layout(str(location), levels, "czyx", (None, *["nanometer"] * 3), paths=paths)
 
 
 def _array(location: Location, info: dict[str, Any], index: int) -> Stored:

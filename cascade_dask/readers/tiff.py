@@ -1,111 +1,90 @@
-"""TIFF, OME-TIFF, ImageJ TIFF, and the slides of Aperio and Philips."""
+"""TIFF and the formats built on it: which image of a file is meant, and how its levels are stored."""
 
+import dataclasses
+import itertools
+import math
+import os
 import re
 import threading
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import tifffile
+from tifffile import PHOTOMETRIC, TIFF
 
-from cascade_dask.errors import InputError, cause
-from cascade_dask.geometry import Box, Shape
+from cascade_dask.errors import InputError
+from cascade_dask.geometry import Box
 from cascade_dask.image import Array
+from cascade_dask.readers import micro_manager, tiff_metadata
 from cascade_dask.readers.arrays import Sliced, uncompressed
-from cascade_dask.readers.layout import Layout, Series, StoredLevel, axis_letters, pick_series
-from cascade_dask.readers.storage import Location, each
-from cascade_dask.readers.stored import Chunked, Stored
-from cascade_dask.readers.tiff_metadata import philips_spacings, sizes_and_channels
+from cascade_dask.readers.layout import Layout, Missing, Series, StoredLevel, axis_letters, pick_series
+from cascade_dask.readers.ome_tiff import OmeMetadata
+from cascade_dask.readers.storage import Location, natural_order
+from cascade_dask.readers.stored import Stored
+from cascade_dask.readers.tiff_colours import palette_of, require_known_colours
+from cascade_dask.readers.tiff_segments import Segments, TiffSource, is_missing, require_whole
 
 _NOT_IMAGES = {"thumbnail", "label", "macro", "overview", "other"}
-_THREADED_BYTES = 2**15
+_FILE_SETS = ("ome", "mmstack", "ndtiff")
+"""tifffile's kinds of series that list their planes, which may lie in several files."""
 
 
-@dataclass(eq=False)
-class Segments(Chunked):
-    """A level whose chunks are the tiles or strips of its pages. `grid` counts them along each axis.
+class _Choice(NamedTuple):
+    """An image: one of tifffile's series, at one index of each axis that runs over images, such as stage positions."""
 
-    tifffile finds and decodes them. Their bytes are read apart from it, so that no file stays open.
-    """
-
+    name: str
     series: int
-    level: int
-    grid: Shape
-    sparse: bool
-    """Whether the scanner leaves out tiles by design, so that an absent one says nothing about the pyramid."""
-    by_pages: bool
-    """Whether series are formed from like pages, and not from tifffile's own notes."""
+    held: dict[int, int]
 
-    @cached_property
-    def pages(self) -> tuple[threading.Lock, Any]:
-        with _open(self.location) as file:
-            if self.by_pages:
-                _as_stack(file)
-            # tifffile only logs a failed read, and goes on with the pages that it has reached.
-            _check_whole(self.location, file, chosen := file.series[self.series], OSError)
-            return threading.Lock(), chosen.levels[self.level]
+    @property
+    def slices(self) -> tuple[int | slice, ...]:
+        return tuple(self.held.get(axis, slice(None)) for axis in range(max(self.held, default=-1) + 1))
 
-    def _segment(self, index: Shape) -> tuple[Any, int]:
-        """The page that holds a chunk, and the chunk's number in it."""
-        lock, series = self.pages
-        flat = 0
-        for at, count in zip(index, self.grid, strict=True):
-            flat = flat * count + at
-        number, segment = divmod(flat, len(series.keyframe.dataoffsets))
-        if number not in self._parsed:
-            with lock:
-                try:
-                    series.parent.filehandle.open()
-                    if (page := series[number]) is None:
-                        raise OSError(f"plane {number} of {self.location} is missing from the TIFF series")
-                    _ = page.keyframe.decode  # Made on first use, perhaps from the file.
-                    self._parsed[number] = page
-                finally:
-                    series.parent.filehandle.close()
-        return self._parsed[number], segment
-
-    @cached_property
-    def _parsed(self) -> dict[int, Any]:
-        return {}
-
-    def fetch(self, indices: list[Shape]) -> list[Array | None]:
-        segments = list(map(self._segment, indices))
-        files: dict[str, dict[int, tuple[int, int]]] = defaultdict(dict)
-        for at, (page, segment) in enumerate(segments):
-            if size := page.databytecounts[segment]:
-                # The planes of an OME-TIFF may lie in other files.
-                path = page.parent.filehandle.path if self.location.is_local else self.location.url
-                files[path][at] = page.dataoffsets[segment], size
-        found: dict[int, bytes] = {}
-        for path, spans in files.items():
-            found.update(zip(spans, Location(path, self.location.options).parts(list(spans.values())), strict=True))
-
-        def decode(at: int) -> Array | None:
-            if at not in found:
-                return None
-            page, segment = segments[at]
-            options = {"jpegtables": page.jpegtables, "jpegheader": page.keyframe.jpegheader, "_fullsize": True}
-            try:
-                return np.reshape(page.keyframe.decode(found[at], segment, **options)[0], self.chunks)
-            except Exception as error:
-                raise OSError(f"segment {indices[at]} of {self.location} cannot be decoded: {cause(error)}") from None
-
-        if Box.of(self.chunks).size * self.dtype.itemsize < _THREADED_BYTES:
-            return list(map(decode, range(len(indices))))
-        return each(decode, range(len(indices)), remote=False)
-
-    def exists(self, boxes: Sequence[Box]) -> list[bool]:
-        def found(indices: list[Shape]) -> list[bool]:
-            return [page.databytecounts[segment] > 0 for page, segment in map(self._segment, indices)]
-
-        return super().exists(boxes) if self.sparse else self.chunk_by_chunk(boxes, found)
+    def without_held(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(value for axis, value in enumerate(values) if axis not in self.held)
 
 
-def _open(location: Location) -> tifffile.TiffFile:
-    return tifffile.TiffFile(location.url if location.is_local else location.open())
+def open_tiff(location: Location, series: Series, marked: bool) -> Layout:
+    """A TIFF, with the other files of its set. If `marked`, a palette's indices are read and not its colours."""
+    source = TiffSource(location)
+    with source.open() as file:
+        ome = OmeMetadata(location, file.ome_metadata) if file.is_ome and not file.is_mmstack else None
+        if ome is None or ome.deferred_to is None:
+            if series is not None or not _is_appended(file):
+                return _layout(source, file, ome, series, marked)
+            source = TiffSource(location, ignored=("shaped",))
+            with source.open() as stack:
+                return _layout(source, stack, None, series, marked)
+    if (whole := ome.followed()) is None:
+        raise InputError(
+            f"{location} is one file of an OME-TIFF whose metadata lies in {ome.deferred_to}, which is missing. "
+            "Restore it, or give the folder to read each file as a plane."
+        )
+    layout = open_ome(whole, series, marked)
+    return dataclasses.replace(layout, location=str(location), paths=(str(location), *layout.all_paths))
+
+
+def open_ome(ome: OmeMetadata, series: Series, marked: bool) -> Layout:
+    """The OME-TIFF that `ome` describes."""
+    source = ome.source()
+    with source.open() as file:
+        layout = _layout(source, file, ome, series, marked)
+    return dataclasses.replace(layout, location=str(ome.location), paths=(str(ome.location), *layout.all_paths))
+
+
+def open_plane(location: Location, marked: bool) -> Layout:
+    """One file of a folder of planes. It is read by itself, though its metadata may describe all the others."""
+    source = TiffSource(location, ignored=("ome", "mmstack"))
+    with source.open() as file:
+        if len(choices := _choices(location, file)) > 1:
+            raise InputError(
+                f"{location} holds {len(choices)} images, but each file of a folder must be one plane. "
+                "Give the path of one file."
+            )
+        layout = _layout(source, file, None, None, marked)
+        if isinstance(array := layout.levels[0].array, Segments):  # Spares opening the file again.
+            array.pages = threading.Lock(), file.series[array.series]
+        return layout
 
 
 def _is_appended(file: Any) -> bool:
@@ -115,39 +94,121 @@ def _is_appended(file: Any) -> bool:
     return len({(item.shape, item.dtype, item.name, len(item)) for item in file.series}) == 1 == len(file.series[0])
 
 
-def _as_stack(file: Any) -> None:
-    file.is_shaped = False
-    vars(file).pop("series", None)
+def _choices(location: Location, file: Any) -> list[_Choice]:
+    """The images of a file, without its thumbnails and its pictures of the slide."""
+
+    def is_picture(item: Any) -> bool:
+        name = item.name.lower()
+        return bool(name in _NOT_IMAGES or (item.kind == "ndpi" and name == "map"))
+
+    every = range(len(file.series))
+    if not every:
+        raise InputError(f"{location} holds no image; it may be truncated or damaged")
+    images = [index for index in every if not is_picture(file.series[index])] or list(every)
+    images = [index for index in images if not file.series[index].keyframe.is_reduced] or images
+    return [choice for index in images for choice in _positions(file, index)]
 
 
-def open_tiff(location: Location, series: Series, plane: bool = False) -> Layout:
-    """A `plane` of a folder is read by itself, though its OME metadata may describe all the others."""
-    with _open(location) as file:
-        if plane:
-            file.is_ome = False
-        if series is None and _is_appended(file):
-            _as_stack(file)
-        images = [i for i, item in enumerate(file.series) if item.name.lower() not in _NOT_IMAGES]
-        if not images:
-            raise InputError(f"{location} holds no image; it may be truncated or damaged")
-        index = images[pick_series(location, [file.series[i].name for i in images], series)]
-        chosen = file.series[index]
-        if file.is_bif or (file.is_philips and chosen.kind != "philips"):
-            problem = "overlapping Ventana tiles" if file.is_bif else "Philips metadata that does not match its levels"
-            raise InputError(f"{location} has {problem}, which cannot be placed. Convert it to OME-TIFF or OME-Zarr.")
-        _check_whole(location, file, chosen)
-        # tifffile calls colour samples S, and a run of unnamed planes I or Q.
-        letters = axis_letters(re.sub("[IQ]", "Z", chosen.axes.replace("S", "C")))
-        sizes, channels = sizes_and_channels(file, index)
-        scale = tuple(sizes.get(name, 1.0) for name in letters or "") or None
-        arrays = [_stored(location, index, level, item) for level, item in enumerate(chosen.levels)]
-        if plane and isinstance(arrays[0], Segments):
-            arrays[0].pages = threading.Lock(), chosen
-        levels = [StoredLevel(arrays[0], scale), *map(StoredLevel, arrays[1:])]
-        if file.is_philips:
-            levels = _philips_levels(arrays, philips_spacings(file), letters or "")
-        unit = tuple("micrometer" if name in sizes else None for name in letters or "") or None
-        return Layout(str(location), levels, letters, unit, channels)
+def _positions(file: Any, index: int) -> list[_Choice]:
+    """A choice for each stage position, tile or angle of a series: stacked as z, their objects would merge."""
+    series = file.series[index]
+    names: dict[int, list[str]] = {}
+    for axis, (letter, count) in enumerate(zip(_axes(series), series.shape, strict=True)):
+        if letter not in "TCZYX" and count > 1:
+            word = "position" if letter == "R" or series.kind == "lsm" else TIFF.AXES_NAMES.get(letter, letter)
+            stated = micro_manager.position_names(file, series) if letter == "R" and file.is_micromanager else []
+            is_named = len(set(stated)) == len(stated) == count
+            names[axis] = stated if is_named else [f"{word} {at}" for at in range(count)]
+    choices = []
+    for place in itertools.product(*(range(len(along)) for along in names.values())):
+        held = dict(zip(names, place, strict=True))
+        parts = [series.name, *(names[axis][at] for axis, at in held.items())]
+        choices.append(_Choice(" ".join(filter(None, parts)), index, held))
+    # An NDTiff index lists the positions as they were visited.
+    return sorted(choices, key=lambda choice: natural_order(choice.name)) if series.kind == "ndtiff" else choices
+
+
+def _axes(series: Any) -> str:
+    """tifffile's letters, with C for colour samples and spectra, and Z for a run of unnamed planes."""
+    axes = str(series.axes).replace("S", "C")
+    if "C" not in axes:
+        axes = re.sub("[EH]", "C", axes, count=1)
+    # In a set of files, Q is an axis whose name tifffile does not know.
+    return re.sub("I" if series.kind in _FILE_SETS else "[IQ]", "Z", axes)
+
+
+def _layout(source: TiffSource, file: Any, ome: OmeMetadata | None, series: Series, marked: bool) -> Layout:
+    location = source.location
+    choices = _choices(location, file)
+    choice = choices[pick_series(location, [choice.name for choice in choices], series)]
+    chosen = file.series[choice.series]
+    _require_readable(location, file, chosen, ome)
+    palette = None if marked else palette_of(file, chosen)
+    arrays = [_stored(source, choice, level, item, palette) for level, item in enumerate(chosen.levels)]
+    axes = "".join(choice.without_held(_axes(chosen)))
+    letters = axis_letters(f"{axes}C" if palette is not None and palette.ndim == 2 else axes)
+    levels = list(map(StoredLevel, arrays))
+    if file.is_philips:
+        levels = _philips_levels(arrays, tiff_metadata.philips_spacings(file), letters or "")
+    pixels = ome.pixels(choice.series, file.series) if ome else None
+    return Layout(
+        str(location),
+        levels,
+        letters,
+        channel_names=tiff_metadata.channel_names(file, chosen, pixels),
+        paths=_paths(source, chosen, ome),
+        sizes_um=tiff_metadata.sizes_um(file, chosen, pixels),
+        missing=_missing(location, choice, chosen, ome),
+    )
+
+
+def _require_readable(location: Location, file: Any, series: Any, ome: OmeMetadata | None) -> None:
+    problem = None
+    if file.is_bif or series.keyframe.software.startswith("MedScan"):
+        problem = f"the overlapping tiles of {'Ventana' if file.is_bif else 'Trestle'}, which cannot be placed"
+    elif file.is_philips and series.kind != "philips":
+        problem = "Philips metadata that does not match its levels"
+    elif ome and series.kind not in ("ome", "imagej", "shaped") and (len(series) > 1 or len(ome.member_names) > 1):
+        problem = "OME metadata that does not match its pages, so their channels, slices and times are unknown"
+    if problem:
+        raise InputError(f"{location} has {problem}. Convert it to OME-TIFF or OME-Zarr.")
+    require_known_colours(location, series.keyframe)
+    if file.is_micromanager:
+        micro_manager.require_complete(location, file, series)
+    require_whole(location, file, series)
+
+
+def _paths(source: TiffSource, series: Any, ome: OmeMetadata | None) -> tuple[str, ...]:
+    files = [source.location]
+    if series.kind in _FILE_SETS:
+        files += [source.file_of(page) for page in series if page is not None]
+    if series.kind == "ndtiff":
+        files.append(source.location.beside(micro_manager.NDTIFF_INDEX))
+    if ome and source.location.is_local:
+        files += [member for member in ome.members if os.path.isfile(member.url)]
+    return tuple(dict.fromkeys(map(str, files)))
+
+
+def _page_numbers(choice: _Choice, series: Any) -> Array | None:
+    """The number of the page at each index of the axes that run over pages. None if the axes cut across pages."""
+    page, shape = series.keyframe, tuple(series.shape)
+    outer = shape[: -page.ndim]
+    if shape[-page.ndim :] != page.shape or len(choice.slices) > len(outer):
+        return None
+    return np.asarray(np.arange(math.prod(outer)).reshape(outer)[choice.slices])
+
+
+def _missing(location: Location, choice: _Choice, series: Any, ome: OmeMetadata | None) -> Missing | None:
+    if series.kind not in _FILE_SETS or (numbers := _page_numbers(choice, series)) is None:
+        return None
+    planes = [index for index, number in np.ndenumerate(numbers) if is_missing(series[int(number)])]
+    if not planes:
+        return None
+    if not location.is_local:
+        return Missing(planes, "The other files of a set are read only from a disk, so copy their folder to one")
+    if absent := [member for member in (ome.members if ome else ()) if not os.path.isfile(member.url)]:
+        return Missing(planes, f"The file {absent[0]} is missing. Restore it")
+    return Missing(planes, "A file of the set is missing or damaged, or the acquisition was cut short. Restore it")
 
 
 def _philips_levels(arrays: list[Stored], spacings: list[list[float]], letters: str) -> list[StoredLevel]:
@@ -161,29 +222,56 @@ def _philips_levels(arrays: list[Stored], spacings: list[list[float]], letters: 
     return levels
 
 
-def _check_whole(location: Location, file: Any, series: Any, kind: type[Exception] = InputError) -> None:
-    """tifffile only logs a broken chain of pages, and returns the planes that it reached."""
-    handle = file.filehandle
-    whole = series.dataoffset is None or series.dataoffset + series.nbytes <= handle.size
-    stated = (file.imagej_metadata or {}).get("images", 0)
-    handle.seek(file.pages.next_page_offset)
-    ends = handle.read(file.tiff.offsetsize) == bytes(file.tiff.offsetsize)
-    if not whole or not (ends or series.is_truncated) or stated * series.keyframe.size > series.size:
-        raise kind(f"{location} is truncated or damaged: some of its planes lie past the end of the file")
+def _stored(source: TiffSource, choice: _Choice, level: int, series: Any, palette: Array | None) -> Stored:
+    page = series.keyframe
+    if palette is None and not choice.held and _is_one_run_of_bytes(series):
+        dtype = series.dtype.newbyteorder(page.parent.byteorder)
+        return uncompressed(source.file_of(page), tuple(series.shape), dtype, series.dataoffset)
+    numbers = _page_numbers(choice, series)
+    if numbers is not None and not series.is_truncated:
+        return _segments(source, choice, level, series, numbers, palette)
+    if series.is_truncated:  # One page stands for all.
+        voxels = series.asarray()
+    else:
+        pages = _segments(source, choice, level, series, np.arange(len(series)), None)
+        voxels = pages.read(Box.of(pages.shape)).reshape(series.shape)
+    voxels = voxels[choice.slices] if palette is None else palette[voxels[choice.slices]]
+    return Sliced(voxels.shape, voxels.dtype, (1,) * voxels.ndim, 0, voxels)
 
 
-def _stored(location: Location, index: int, level: int, series: Any) -> Stored:
-    page, shape, dtype = series.keyframe, tuple(series.shape), series.dtype
-    if series.dataoffset is not None and not series.is_multifile and series.kind != "philips":
-        return uncompressed(location, shape, dtype.newbyteorder(series.parent.byteorder), series.dataoffset)
-    if shape[-page.ndim :] != page.shape or series.is_truncated:  # Its axes cut across its pages.
-        return Sliced(shape, dtype, (1,) * len(shape), 0, series.asarray())
+def _is_one_run_of_bytes(series: Any) -> bool:
+    """Whether the voxels can be read straight from the file."""
+    page = series.keyframe
+    if series.kind == "philips" or page.photometric == PHOTOMETRIC.YCBCR or series.dataoffset is None:
+        return False
+    if series.kind in _FILE_SETS and any(is_missing(other) or other.parent is not page.parent for other in series):
+        return False
+    return bool(sum(page.databytecounts) >= page.nbytes)
+
+
+def _segments(
+    source: TiffSource, choice: _Choice, level: int, series: Any, numbers: Array, palette: Array | None
+) -> Segments:
+    page = series.keyframe
+    shape, dtype = (*numbers.shape, *page.shape), series.dtype
     chunks = (1,) * (len(shape) - len(page.chunks)) + page.chunks
-    grid = Box.of(shape).cells(chunks).hi
-    if Box.of(grid[-page.ndim :]).size != len(page.dataoffsets):
-        raise InputError(f"{location} lists {len(page.dataoffsets)} tiles or strips for a grid of {grid[-page.ndim :]}")
+    grid = Box.of(shape).cells(chunks).hi[-page.ndim :]
+    if math.prod(grid) != len(page.dataoffsets):
+        raise InputError(f"{source.location} lists {len(page.dataoffsets)} tiles or strips for a grid of {grid}")
     # Scanners leave out the tiles of bare glass, which is white.
     fill = 255 if page.samplesperpixel == 3 and dtype == np.uint8 else page.nodata
+    if palette is not None:
+        shape, chunks, dtype = shape + palette.shape[1:], chunks + palette.shape[1:], palette.dtype
     return Segments(
-        shape, dtype, chunks, fill, location, index, level, grid, series.kind == "philips", not series.parent.is_shaped
+        shape,
+        dtype,
+        chunks,
+        fill,
+        source.location,
+        source,
+        choice.series,
+        level,
+        numbers.ravel().tolist(),
+        palette,
+        sparse=series.kind == "philips",
     )

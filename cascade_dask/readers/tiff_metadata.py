@@ -7,8 +7,12 @@ from xml.etree import ElementTree
 import tifffile
 
 from cascade_dask import units
+from cascade_dask.readers import micro_manager, ome_tiff
 
 _COARSEST_SCANNER_UM = 50
+_PRINTING_DPI = (600, 720, 800, 900, 1000, 1200)
+"""Usual for printed figures, and fine enough to be taken for a scanner's."""
+_UNIT_UM = {tifffile.RESUNIT.INCH: 25400, tifffile.RESUNIT.CENTIMETER: 1e4}
 
 
 def philips_spacings(file: Any) -> list[list[float]]:
@@ -30,32 +34,85 @@ def _millimetres(element: ElementTree.Element) -> list[float]:
     return [float(number) for number in (element.text or "").replace('"', " ").split()]
 
 
-def sizes_and_channels(file: Any, index: int) -> tuple[dict[str, float], tuple[str, ...]]:
-    """Micrometres along the axes where the file states them, and the channels' names."""
-    page = file.series[index].keyframe
-    if file.series[index].kind == "ome":
-        pixels = ElementTree.fromstring(file.ome_metadata).findall("{*}Image/{*}Pixels")[index]
-        sizes = {
-            name.lower(): float(size) * (units.microns(pixels.get(f"PhysicalSize{name}Unit", "um")) or 0)
-            for name in "ZYX"
-            if (size := pixels.get(f"PhysicalSize{name}"))
-        }
-        names = tuple(channel.get("Name") or str(i) for i, channel in enumerate(pixels.findall("{*}Channel")))
-        return {name: size for name, size in sizes.items() if size > 0}, names
+def sizes_um(file: Any, series: Any, pixels: ElementTree.Element | None) -> dict[str, float]:
+    """Micrometres along those of z, y and x that the file speaks of. `pixels` is its OME description."""
+    if pixels is not None:
+        return ome_tiff.physical_sizes(pixels)
+    if file.is_micromanager:
+        return micro_manager.sizes_um(file)
     if file.is_philips:
-        return dict(zip("yx", philips_spacings(file)[0], strict=True)), ()
-    if mpp := re.search(r"\bMPP = (\d*[.,]?\d+)", page.description):
-        pixel = float(mpp[1].replace(",", "."))
-        return dict.fromkeys("yx" if pixel else "", pixel), ()
-    imagej = file.imagej_metadata or {}
-    unit = units.microns(str(imagej.get("unit")).replace("\\u00B5", "u"))
+        return dict(zip("yx", philips_spacings(file)[0], strict=True))
+    if file.is_lsm:
+        axes = [name for name in "ZYX" if name in series.axes]
+        return {name.lower(): file.lsm_metadata[f"VoxelSize{name}"] * 1e6 for name in axes}
+    if file.is_stk:
+        return _stk_sizes(file.stk_metadata)
+    if file.is_metaseries:
+        return _metaseries_sizes(file.metaseries_metadata.get("PlaneInfo", {}))
+    if mpp := re.search(r"\bMPP = (\d*[.,]?\d+)", series.keyframe.description):
+        return dict.fromkeys("yx", float(mpp[1].replace(",", ".")))
+    return _imagej_sizes(file.imagej_metadata or {}, series) or _resolution_sizes(series.keyframe)
+
+
+def _stk_sizes(metadata: dict[str, Any]) -> dict[str, float]:
+    unit = units.microns(metadata.get("CalibrationUnits"))
+    if not unit or not metadata.get("SpatialCalibration"):
+        return {}
+    sizes = {name.lower(): float(metadata.get(f"{name}Calibration", 0)) * unit for name in "YX"}
+    if metadata["NumberPlanes"] > 1:
+        sizes["z"] = abs(float(metadata["ZDistance"][0])) * unit
+    return sizes
+
+
+def _metaseries_sizes(plane: dict[str, Any]) -> dict[str, float]:
+    unit = units.microns(plane.get("spatial-calibration-units"))
+    if not unit or not plane.get("spatial-calibration-state"):
+        return {}
+    return {name: float(plane.get(f"spatial-calibration-{name}", 0)) * unit for name in "yx"}
+
+
+def _imagej_sizes(metadata: dict[str, Any], series: Any) -> dict[str, float]:
+    unit = units.microns(str(metadata.get("unit")).replace("\\u00B5", "u"))
+    per_x, per_y = series.keyframe.resolution
+    if not (unit and per_x and per_y):
+        return {}
+    # ImageJ leaves out a spacing of 1, and the units of y and z where they are that of x.
+    y_unit, z_unit = (units.microns(metadata.get(f"{axis}unit")) or unit for axis in "yz")
+    sizes = {"y": y_unit / per_y, "x": unit / per_x}
+    if "spacing" in metadata or set(series.axes) & set("ZI"):
+        sizes["z"] = abs(metadata.get("spacing") or 1) * z_unit
+    return sizes
+
+
+def _resolution_sizes(page: Any) -> dict[str, float]:
+    """The sizes from TIFF's own tags, unless they hold a setting for screens or printers."""
     per_x, per_y = page.resolution
-    if unit and per_x and per_y:
-        # ImageJ leaves out a spacing of 1, and the units of y and z where they are that of x.
-        y_unit, z_unit = (units.microns(imagej.get(f"{axis}unit")) or unit for axis in "yz")
-        depth = abs(imagej.get("spacing") or 1) * z_unit
-        return {"z": depth, "y": y_unit / per_y, "x": unit / per_x}, ()
-    # Dots per inch are a printing default. Scanners write pixels per centimetre.
-    if page.resolutionunit == tifffile.RESUNIT.CENTIMETER and min(per_x, per_y) > 1e4 / _COARSEST_SCANNER_UM:
-        return {"y": 1e4 / per_y, "x": 1e4 / per_x}, ()
-    return {}, ()
+    unit = _UNIT_UM.get(page.resolutionunit)
+    # Bio-Formats writes a resolution of 1 µm where it knows none.
+    if not unit or page.is_ome or min(per_x, per_y) <= unit / _COARSEST_SCANNER_UM:
+        return {}
+    if page.resolutionunit == tifffile.RESUNIT.INCH and round(per_x) in _PRINTING_DPI:
+        return {}
+    return {"y": unit / per_y, "x": unit / per_x}
+
+
+def channel_names(file: Any, series: Any, pixels: ElementTree.Element | None) -> tuple[str, ...]:
+    if pixels is not None:
+        return ome_tiff.channel_names(pixels)
+    if file.is_micromanager:
+        return micro_manager.channel_names(file, series)
+    if file.is_lsm:
+        return tuple(file.lsm_metadata.get("ChannelColors", {}).get("ColorNames", ()))
+    if file.is_qpi:
+        return _qptiff_names([page.aspage().description for page in series])
+    return ()
+
+
+def _qptiff_names(descriptions: list[str]) -> tuple[str, ...]:
+    """Each channel's marker, or else its dye. In a scan of several cycles, only the markers tell them apart."""
+    pages = [ElementTree.fromstring(text) for text in descriptions if text.startswith("<")]
+    for tag in ("Biomarker", "Name"):
+        names = tuple((page.findtext(tag) or "").strip() for page in pages)
+        if all(names) and (len(set(names)) == len(names) or tag == "Name"):
+            return names
+    return ()

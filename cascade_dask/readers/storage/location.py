@@ -7,12 +7,12 @@ import io
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit, urlunsplit
 
+from cascade_dask import checks
 from cascade_dask.errors import InputError, redact
 from cascade_dask.readers.storage.threads import each
 
@@ -40,9 +40,11 @@ class Location:
         if "://" in text:
             head, mark, query = text.partition("?")
             return cls(head.rstrip("/") + mark + query, options)
-        local = Path(text).expanduser()
-        if not text or not local.exists():
+        local = checks.path("the image", text)
+        if not local.exists():
             raise InputError(f"the image {text!r} does not exist")
+        if not (local.is_file() or local.is_dir()):
+            raise InputError(f"the image {text!r} is a pipe or a device, but must be a file or a folder")
         # Not the resolved name: a link's target may have lost the suffix that tells the format.
         return cls(os.path.abspath(local), options)
 
@@ -61,6 +63,20 @@ class Location:
             elif step not in ("", "."):
                 path = f"{path}/{quote(step) if parts else step}"
         return Location(urlunsplit(parts._replace(path=path)) if parts else path, self.options)
+
+    def beside(self, name: str) -> Location:
+        """The file that this one means by `name`."""
+        if self.is_local:
+            return Location(os.path.normpath(os.path.join(os.path.dirname(self.url), name)), self.options)
+        return self / f"../{name}"
+
+    def with_outside(self, names: Iterable[str]) -> tuple[str, ...]:
+        """This folder, and those of the `names` in it that lead out of it, by a link or by "..", where they lie."""
+        if self.is_local:
+            own, found = os.path.realpath(self.url), [os.path.realpath((self / name).url) for name in names]
+        else:
+            own, found = str(self), [str(self / name) for name in names]
+        return str(self), *(path for path in found if not f"{path}/".startswith(f"{own}/"))
 
     @property
     def is_local(self) -> bool:
@@ -181,6 +197,11 @@ class Location:
                     found[name] = json.loads(answer)
                 except ValueError as error:
                     raise InputError(f"{self / name} is not valid JSON: {error}") from None
+                if not isinstance(found[name], dict):
+                    raise InputError(
+                        f"{self / name} holds {answer[:20].decode(errors='replace').strip()}, but must hold a JSON "
+                        "object. Correct it, or write the image again."
+                    )
         if not found and (refusals := [answer for answer in answers if isinstance(answer, PermissionError)]):
             raise refusals[0]
         return found
@@ -197,10 +218,11 @@ class Location:
                 found = [entry.rstrip("/").rpartition("/")[2] for entry in fs.ls(path, detail=False)]
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return sorted({name for name in found if name and name[0] != "."}, key=_natural)
+        return sorted({name for name in found if name and name[0] != "."}, key=natural_order)
 
 
-def _natural(name: str) -> tuple[list[Any], str]:
+def natural_order(name: str) -> tuple[list[Any], str]:
+    """A sort key by which 2 comes before 10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name.lower()))], name
 
 

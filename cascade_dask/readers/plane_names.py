@@ -1,0 +1,90 @@
+"""The order of a folder's planes, from the numbers in their names."""
+
+import itertools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+_NUMBER = re.compile(r"([-+]?[0-9]+(?:\.[0-9]+)?)")
+# Depths that were rounded for the names, such as 0, 2, 5, 7, have steps that differ by this much. A gap doubles one.
+_UNEVEN_STEPS = 1.5 + 1e-6
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Files in the order of their planes. `numbers` has a row for each: those in its name that count the planes."""
+
+    names: list[str]
+    numbers: list[tuple[float, ...]]
+
+    def gaps(self) -> list[tuple[str, str]]:
+        """The neighbours between which planes are missing. None are if any of the numbers is evenly spaced."""
+        columns = np.abs(np.diff(np.array(self.numbers), axis=0)).T
+        wide = [np.flatnonzero(steps > _UNEVEN_STEPS * steps.min()) for steps in columns if len(steps)]
+        return [(self.names[at], self.names[at + 1]) for at in min(wide, key=len, default=())]
+
+    def repeats(self) -> list[tuple[str, str]]:
+        """The neighbours that have the same number, such as `z1` and `z01`."""
+        pairs = itertools.pairwise(zip(self.names, self.numbers, strict=True))
+        return [(first, second) for (first, before), (second, after) in pairs if before == after]
+
+
+def find_stacks(names: Iterable[str]) -> dict[str, Stack]:
+    """The runs of planes among `names`, each named with a star for the plane's number.
+
+    Names in a run differ only in numbers that change with every plane. One that repeats is a channel or a tile.
+    """
+    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for name in names:
+        stem, suffix = os.path.splitext(name)
+        alike[*_NUMBER.split(stem)[::2], suffix.lower()].append(name)
+    planes: dict[str, list[tuple[tuple[float, ...], str]]] = defaultdict(list)
+    for (*_, suffix), members in alike.items():
+        texts, columns = _split([os.path.splitext(name)[0] for name in members])
+        counts = [len(set(column)) for column in columns]
+        # Among equals, the last number counts the planes. Others that never repeat, such as a time, go with it.
+        main = max(range(len(counts)), key=lambda at: (counts[at], at), default=0)
+        stars = [at == main or count == len(members) > 1 for at, count in enumerate(counts)]
+        for name, *numbers in zip(members, *columns, strict=True):
+            shown = ["*" if star else number for star, number in zip(stars, numbers, strict=True)]
+            pattern = "".join(itertools.chain(*zip(texts, [*shown, suffix], strict=True)))
+            planes[pattern].append((tuple(map(float, itertools.compress(numbers, stars))), name))
+    stacks = {}
+    for pattern, found in planes.items():
+        found.sort()
+        stacks[pattern] = Stack([name for _, name in found], [numbers for numbers, _ in found])
+    return stacks
+
+
+def _split(stems: list[str]) -> tuple[list[str], list[Sequence[str]]]:
+    """The texts that like names share, and a column for each number between those texts."""
+    rows = [_NUMBER.split(stem) for stem in stems]
+    texts = [rows[0][0]]
+    columns: list[Sequence[str]] = []
+    for at in range(1, len(rows[0]), 2):
+        column = [row[at] for row in rows]
+        # A dash that every name has is a hyphen, and no minus sign.
+        if all(number.startswith("-") for number in column):
+            texts[-1] += "-"
+            column = [number[1:] for number in column]
+        if all("." in number for number in column) and not _are_depths(column):
+            columns += zip(*(number.split(".") for number in column), strict=True)
+            texts.append(".")
+        else:
+            columns.append(column)
+        texts.append(rows[0][at + 1])
+    return texts, columns
+
+
+def _are_depths(numbers: list[str]) -> bool:
+    """Whether these are decimals, as 9.75, 10.0 and 10.25 are, and not pairs, such as a plane and its channel."""
+    values = np.unique(np.array(numbers, float))
+    if len(values) < 3 or len(values) < len(set(numbers)):
+        return False
+    # Read as decimals, pairs would leave most places empty.
+    places = np.ptp(values) / np.diff(values).min() + 1
+    return bool(len(values) > places / 2)
