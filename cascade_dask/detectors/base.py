@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import xxhash
 
-from cascade_dask.errors import InputError, blame
+from cascade_dask import checks
+from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Level, Shape
 from cascade_dask.image import Array, Image
 
@@ -140,7 +142,7 @@ class Detector(ABC):
         """Every file, folder or URL that the detector reads."""
         path = getattr(self, "path", None)
         if isinstance(path, Image):
-            return [path.location]
+            return list(path.paths)
         return [os.fspath(path)] if isinstance(path, str | os.PathLike) else []
 
     def fingerprint(self) -> str:
@@ -149,9 +151,7 @@ class Detector(ABC):
 
 
 def existing_file(key: str, path: Any) -> Path:
-    """`path` made absolute, so that workers find it from any folder."""
-    with blame(f"{key} is {path!r}, but must name a file"):
-        found = Path(path).expanduser().resolve()
+    found = checks.path(key, path).resolve()
     if not found.is_file():
         raise InputError(f"{key} names {found}, but there is no such file")
     return found
@@ -159,7 +159,7 @@ def existing_file(key: str, path: Any) -> Path:
 
 def file_digest(path: str | Path) -> str:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def one_channel(kind: str, view: View) -> None:

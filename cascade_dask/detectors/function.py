@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from cascade_dask import checks
-from cascade_dask.detectors.base import Context, Detector, Filter, Scorer, View
-from cascade_dask.detectors.target import Target, as_target, code_digest, code_files, code_name
+from cascade_dask.detectors.base import Context, Filter, Scorer, View
+from cascade_dask.detectors.own_code import OwnCode
+from cascade_dask.detectors.target import Target, as_target
 from cascade_dask.errors import InputError
 from cascade_dask.image import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Function(Detector):
+class Function(OwnCode):
     """Calls `target(block, **args)` on each block, and takes back scores of the same spatial shape.
 
     The block holds values as stored, halo included, channels first if there are several. `target` is a function
@@ -68,15 +69,6 @@ class Function(Detector):
 
     def context(self, view: View) -> Context:
         return Context(min(self.ndim or 3, len(view.axes)))
-
-    def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "target": code_name(self.target)}
-
-    def files(self) -> list[str]:
-        return [*super().files(), *code_files(self.target, self.args)]
-
-    def fingerprint(self) -> str:
-        return code_digest(self.target)
 
 
 def parted(labels: Array) -> Array:

@@ -1,15 +1,15 @@
 """A user's own torch module or exported program as a detector. Importing this file loads no torch."""
 
 import dataclasses
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cascade_dask import checks
-from cascade_dask.detectors.base import Detector, Scorer, View, existing_file, file_digest
-from cascade_dask.detectors.target import Target, as_target, code_digest, code_files, code_name
+from cascade_dask.detectors.base import Scorer, View, existing_file
+from cascade_dask.detectors.own_code import OwnCode
+from cascade_dask.detectors.target import as_target
 from cascade_dask.errors import InputError
 
 ACTIVATIONS = ("sigmoid", "softmax", "none")
@@ -17,7 +17,7 @@ PRECISIONS = ("auto", "float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True, eq=False)
-class Torch(Detector):
+class Torch(OwnCode):
     """Runs a network from (batch, channels, *axes) to (batch, classes, *axes), in eval mode.
 
     `target` is a module, an exported program, or a class (or "module:Class") built with `args`. `path` names its
@@ -28,6 +28,7 @@ class Torch(Detector):
     """
 
     kind = "torch"
+    runs_in_eval_mode = True
     target: Any = None
     args: Mapping[str, Any] | None = None
     path: str | Path | None = None
@@ -78,17 +79,3 @@ class Torch(Detector):
         network = Network(module, context, view, device, batch=fixed[0] if fixed else None, **options)
         network.context = dataclasses.replace(context, **torch_shapes.measure(network, view))
         return network
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | ({} if self.target is None else {"target": code_name(self.target)})
-
-    def files(self) -> list[str]:
-        return [*super().files(), *code_files(self.target, self.args)]
-
-    def fingerprint(self) -> str:
-        parts = [file_digest(self.path) if self.path else "", code_digest(self.target)]
-        if not isinstance(self.target, Target | None):
-            from cascade_dask.detectors.torch_files import weights_digest
-
-            parts.append(weights_digest(self.target))
-        return hashlib.sha256("".join(parts).encode()).hexdigest()

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import importlib
-import inspect
 import os
 import re
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from cascade_dask import checks
@@ -20,18 +19,23 @@ from cascade_dask.errors import InputError, blame
 
 _FORM = re.compile(r"(.+):([^\W\d][\w.]*)")
 
+added_folders: set[str] = set()
+"""The entries of `sys.path` that are there only for targets."""
+
 
 @dataclass(frozen=True)
 class Target:
     """A function or class, imported only where it runs.
 
-    A module that lies beside the recipe travels as `source`, so workers need not see that folder.
+    A module that lies beside the recipe travels as `source`, so workers need not see that folder. `folder` is
+    the recipe's.
     """
 
     module: str
     name: str
     file: Path | None = None
     source: bytes = b""
+    folder: Path | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def find(cls, text: str, folder: Path) -> Target:
@@ -39,13 +43,46 @@ class Target:
         if not match:
             raise InputError(f'target is {text!r}, but must be "module:name", such as "my_models:score"')
         module, name = match.groups()
-        file = (folder / (module if module.endswith(".py") else module.replace(".", "/") + ".py")).resolve()
-        if file.is_file():
-            return cls(module, name, file, file.read_bytes())
-        if module.endswith(".py"):
+        is_path = module.endswith(".py")
+        relative = module if is_path else module.replace(".", "/") + ".py"
+        file = checks.path("target", relative, folder).resolve()
+        if is_path and not file.is_file():
             raise InputError(f"target {text!r} names {file}, but there is no such file")
-        package = file.with_suffix("") / "__init__.py"
-        return cls(module, name, package, package.read_bytes()) if package.is_file() else cls(module, name)
+        with blame(f"target {text!r} cannot be read"):
+            for found in (file, file.with_suffix("") / "__init__.py"):
+                if found.is_file():
+                    return cls(module, name, found, found.read_bytes(), folder)
+        return cls(module, name, folder=folder)
+
+    def current(self) -> Target:
+        """The target as its file is now, if that is still there."""
+        if self.file is None or not self.file.is_file():
+            return self
+        return dataclasses.replace(self, source=self.file.read_bytes())
+
+    @property
+    def travels(self) -> bool:
+        """Whether workers run `source`. A package, or a module from elsewhere, is imported from their own disk."""
+        return self.file is not None and self.file.name != "__init__.py"
+
+    @property
+    def import_name(self) -> str:
+        if self.file is None or not self.module.endswith(".py"):
+            return self.module
+        return self.file.stem if self.travels else self.file.parent.name
+
+    @property
+    def private_name(self) -> str:
+        """Workers outlive runs, and two recipes may each have a `my_models`: this name tells them apart."""
+        return f"{self.import_name}_{hashlib.sha256(os.fsencode(self.file or '') + self.source).hexdigest()[:12]}"
+
+    @property
+    def root(self) -> Path | None:
+        """The folder from which `import_name` leads to the file."""
+        if self.file is None:
+            return None
+        place = self.file if self.travels else self.file.parent
+        return place.parents[self.import_name.count(".") if not self.module.endswith(".py") else 0]
 
     def __str__(self) -> str:
         return f"{self.module}:{self.name}"
@@ -63,27 +100,29 @@ class Target:
         return found
 
     def _import(self) -> ModuleType:
-        if self.file is None:
-            return importlib.import_module(self.module)
-        is_package = self.file.name == "__init__.py"
-        by_path = self.file.parent.name if is_package else self.file.stem
-        parts = [by_path] if self.module.endswith(".py") else self.module.split(".")
-        root = str(self.file.parents[len(parts) - 1 + is_package])
-        if root not in sys.path:
-            sys.path.append(root)
-        if is_package:
-            return importlib.import_module(".".join(parts))
-        # Workers outlive runs, and two recipes may each have a `my_models`: the name must tell them apart.
-        name = f"{'.'.join(parts)}_{hashlib.sha256(bytes(self.file) + self.source).hexdigest()[:12]}"
+        if self.root is not None:
+            _add_to_path(str(self.root))
+        if not self.travels:
+            return importlib.import_module(self.import_name)
+        name = self.private_name
         if name not in sys.modules:
             module = sys.modules[name] = ModuleType(name)
             module.__file__, module.__package__ = str(self.file), name.rpartition(".")[0]
             try:
-                exec(compile(self.source, self.file, "exec", dont_inherit=True), module.__dict__)
+                exec(compile(self.source, str(self.file), "exec", dont_inherit=True), module.__dict__)
             except BaseException:
                 del sys.modules[name]
                 raise
         return sys.modules[name]
+
+
+def _add_to_path(folder: str) -> None:
+    """After what is installed, but before the folders of earlier recipes, whose modules may have the same names."""
+    if folder in sys.path and folder not in added_folders:
+        return
+    added_folders.add(folder)
+    earlier = [entry for entry in sys.path if entry in added_folders and entry != folder]
+    sys.path[:] = [*(entry for entry in sys.path if entry not in added_folders), folder, *earlier]
 
 
 def as_target(value: Any) -> Any:
@@ -98,32 +137,7 @@ def code_name(code: Any) -> str:
     return f"{code.__module__}:{code.__qualname__}"
 
 
-def code_files(code: Any, args: Mapping[str, Any] | None) -> list[str]:
-    """The module file of a target, and the files that its arguments name."""
-    named = [value for value in (args or {}).values() if isinstance(value, str | os.PathLike)]
-    if isinstance(code, Target) and code.file:
-        named.append(code.file)
-    return [os.path.abspath(name) for name in named if os.path.isfile(name)]
-
-
-def code_digest(code: Any) -> str:
-    """A digest of the source of a target, function, class or callable object."""
-    if isinstance(code, Target):
-        return hashlib.sha256(code.source).hexdigest()
-    code = _unwrapped(code)
-    # Compiled code, where there is some: a lambda's source text is the whole line that it stands on.
-    members = vars(code).values() if inspect.isclass(code) else [code]
-    text = [_instructions(member.__code__) for member in members if hasattr(member, "__code__")]
-    return hashlib.sha256(repr(text).encode()).hexdigest()
-
-
 def _unwrapped(code: Any) -> Any:
     while isinstance(code, functools.partial):
         code = code.func
     return code if hasattr(code, "__qualname__") and hasattr(code, "__module__") else type(code)
-
-
-def _instructions(item: Any) -> Any:
-    if isinstance(item, CodeType):
-        return item.co_code, item.co_names, [_instructions(constant) for constant in item.co_consts]
-    return sorted(map(repr, item)) if isinstance(item, frozenset) else item

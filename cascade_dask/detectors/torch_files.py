@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import io
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from cascade_dask.detectors.fingerprint import survey
 from cascade_dask.detectors.target import Target, code_name
 from cascade_dask.errors import InputError, blame
 
@@ -21,16 +21,17 @@ FixedShape = tuple[int | None, ...]
 
 @dataclass(frozen=True)
 class Exported:
-    """An exported program as bytes, since it does not pickle."""
+    """An exported program as bytes, since it does not pickle. It is known by `digest`: the bytes hold line numbers."""
 
-    content: bytes
+    content: bytes = field(compare=False)
     digest: str
 
     @classmethod
     def of(cls, program: torch.export.ExportedProgram) -> Exported:
         buffer = io.BytesIO()
         torch.export.save(program, buffer)
-        return cls(buffer.getvalue(), weights_digest(program.module()))
+        code = [part.code for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)]
+        return cls(buffer.getvalue(), survey((code, program.state_dict, program.constants)).digest())
 
 
 def read_weights(path: str | Path) -> dict[str, torch.Tensor]:
@@ -76,7 +77,7 @@ def build(target: Any, args: dict[str, Any], path: str | Path | None) -> tuple[t
             module = _seeded(made, args, 0)
         if not isinstance(module, torch.nn.Module):
             raise InputError(f"{code_name(target)} gives a {type(module).__name__}, but must give a torch module")
-        if path is None and weights_digest(module) != weights_digest(_seeded(made, args, 1)):
+        if path is None and _weights_digest(module) != _weights_digest(_seeded(made, args, 1)):
             raise InputError(f"{code_name(target)} starts with random weights. Give the path of trained ones.")
     if path is not None:
         load_weights(module, read_weights(path), path)
@@ -89,16 +90,8 @@ def on_cpu(module: torch.nn.Module) -> torch.nn.Module:
     return copy.deepcopy(module).cpu() if is_elsewhere else module
 
 
-def weights_digest(module: Any) -> str:
-    if isinstance(module, Exported):
-        return module.digest
-    digest = hashlib.sha256()
-    if isinstance(module, torch.nn.Module):
-        for name, tensor in module.state_dict().items():
-            digest.update(name.encode())
-            if isinstance(tensor, torch.Tensor):
-                digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def _weights_digest(module: torch.nn.Module) -> str:
+    return survey(dict(module.state_dict())).digest()
 
 
 def _seeded(make: Any, args: dict[str, Any], seed: int) -> Any:

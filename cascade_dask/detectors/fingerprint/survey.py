@@ -1,0 +1,91 @@
+"""All that a target and its arguments consist of, as a digest and as a list of files."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from cascade_dask.detectors.fingerprint import paths
+from cascade_dask.detectors.fingerprint.modules import library_version, parsed
+from cascade_dask.detectors.fingerprint.objects import Buffer
+from cascade_dask.detectors.fingerprint.walk import Walk
+from cascade_dask.errors import redact
+from cascade_dask.image.checksums import checksum
+
+# An array that is not in one piece is copied this many bytes at a time.
+_PIECE_BYTES = 2**24
+
+
+def survey(target: Any, args: Mapping[str, Any] | None = None, in_eval_mode: bool = False) -> Survey:
+    """`in_eval_mode` says that a network runs in that mode, whichever it is in now."""
+    importlib.invalidate_caches()
+    args = args or {}
+    root = target, {key: args[key] for key in sorted(args, key=str)}
+    walk = Walk(set(), set(), in_eval_mode)
+    walk.visit(root)
+    # Only now is it known what the code does with each name. What it adds to and never reads decides nothing.
+    tallies = walk.added_to - walk.read
+    if tallies or walk.changed:
+        walk = Walk(tallies, walk.changed, in_eval_mode)
+        walk.visit(root)
+    return Survey(walk, {os.fspath(value) for value in args.values() if isinstance(value, str | Path)})
+
+
+class Survey:
+    """What a `walk` has found. `arguments` are the texts and paths that the user gave in `args`."""
+
+    def __init__(self, walk: Walk, arguments: set[str]) -> None:
+        self.walk, self._arguments = walk, arguments
+
+    def digest(self) -> str:
+        modules = self.walk.modules
+        total = xxhash.xxh3_128()
+        for token in self.walk.tokens:
+            text = str(list(_checksums(token))) if isinstance(token, Buffer) else token
+            total.update(text.encode(errors="surrogatepass") + b"\0")
+        sources = sorted((name, module.source.digest) for name, module in modules.own.items())
+        versions = sorted((name, version) for name in modules.libraries if (version := library_version(name)))
+        contents = {path: tuple(paths.content(path)) for path in {path for _, path in self._named}}
+        files = sorted({(text, contents[path]) for text, path in self._named if contents[path]})
+        total.update(ascii([sources, versions, files]).encode())
+        return total.hexdigest()
+
+    def files(self) -> list[str]:
+        """Module files, the files that the code or its values name, and the folders and URLs in `args`."""
+        found = [target.file for target in self.walk.targets if target.file]
+        found += [module.file for module in self.walk.modules.own.values()]
+        found += [path for text, path in self._named if text in self._arguments]
+        urls = [redact(text) for text in self._arguments if "://" in text]
+        return sorted({*map(str, [*found, *self.data_files()]), *urls})
+
+    def data_files(self) -> list[Path]:
+        return [file for _, path in self._named for file in paths.files_in(path)]
+
+    @cached_property
+    def _named(self) -> list[tuple[str, Path]]:
+        walk = self.walk
+        modules = [module.source.tree for module in walk.modules.own.values()]
+        modules += [parsed(target.source).tree for target in walk.targets if target.travels]
+        mentions = paths.Mentions([*walk.trees, *paths.reachable(modules, walk.entry_names)])
+        passive_names = mentions.passive_names - walk.read_unseen
+        texts = [*mentions.literals(), *((text, name in passive_names) for text, name in walk.texts)]
+        read = {text for text, is_passive in texts if not is_passive}
+        folders = {Path.cwd(), *walk.folders, *(module.file.parent for module in walk.modules.own.values())}
+        named = paths.named_paths(read, {text for text, _ in texts}, folders)
+        # A run's folder that the code names is most likely the one that is being written.
+        return [(text, path) for text, path in named if text in self._arguments or not paths.is_run(path)]
+
+
+def _checksums(buffer: Buffer) -> Iterator[int]:
+    array = np.asarray(buffer.array)
+    if array.size and array.itemsize:
+        size = max(_PIECE_BYTES // array.itemsize, 1)
+        values = array.reshape(-1) if array.flags.c_contiguous else array.flat
+        yield from (checksum(values[start : start + size]) for start in range(0, array.size, size))
