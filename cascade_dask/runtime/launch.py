@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from cascade_dask import checks
+from cascade_dask import checks, forks
 from cascade_dask.errors import ClusterError, InputError, blame
 from cascade_dask.runtime import devices
 from cascade_dask.runtime.clusters import start_cluster
@@ -32,6 +32,7 @@ def open_pool(
 
     With neither, a local cluster is sized for as many `images` like the session's.
     """
+    forks.require_threads()
     if sum(option is not None for option in (client, workers, cluster)) > 1:
         raise InputError("give only one of workers, a client (--scheduler) and a cluster file")
     with ExitStack() as stack:
