@@ -19,13 +19,17 @@ _CHUNK_BYTES = "64MiB"
 
 @dataclass(frozen=True)
 class _Window:
-    """A box of (channel, *axes), of which only the axes in `shown` are seen; the others are one thick."""
+    """A box of (channel, *axes), of which only the axes in `shown` are seen; the others are one thick.
+
+    `paths` are the files that it reads, so that a run on this array does not write over them.
+    """
 
     source: Source
     box: Box
     shown: tuple[int, ...]
     dtype: np.dtype[Any]
     chunks_stored: Shape
+    paths: tuple[str, ...]
 
     @property
     def shape(self) -> Shape:
@@ -90,7 +94,7 @@ def _take(window: _Window, index: tuple[slice, ...], *_: Any, **__: Any) -> Arra
     return window[index]
 
 
-def lazy_array(source: Source, level: Level, channels: int, dtype: np.dtype[Any]) -> da.Array:
+def lazy_array(source: Source, level: Level, channels: int, dtype: np.dtype[Any], paths: tuple[str, ...]) -> da.Array:
     """A level as a dask array, with a channel axis first if there are several."""
     shown = tuple(range(channels == 1, len(level.shape) + 1))
-    return _wrap(_Window(source, Box.of((channels, *level.shape)), shown, dtype, (channels, *level.chunks)))
+    return _wrap(_Window(source, Box.of((channels, *level.shape)), shown, dtype, (channels, *level.chunks), paths))

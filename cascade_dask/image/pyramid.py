@@ -92,7 +92,7 @@ class Image:
         from cascade_dask.image.lazy import lazy_array
 
         index = index + len(self) if -len(self) <= index < 0 else index
-        return lazy_array(self.source(index), self.level(index), self.channels, self.dtype)
+        return lazy_array(self.source(index), self.level(index), self.channels, self.dtype, self.paths)
 
     def __repr__(self) -> str:
         return f"<Image {self.location}: {self.extent_text()}, {len(self)} stored level(s)>"

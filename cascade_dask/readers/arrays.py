@@ -153,6 +153,8 @@ def _files_behind(array: Any) -> list[str]:
         if _is_a(array.store, "zarr.storage", "LocalStore"):
             return [os.path.abspath(array.store.root / array.path)]
         return [os.path.abspath(array.store.path)] if _is_a(array.store, "zarr.storage", "ZipStore") else []
+    if _is_a(array, "cascade_dask.image.lazy", "_Window"):
+        return list(array.paths)
     if _is_a(array, "xarray", "DataArray"):
         return _files_behind(array.data)
     if _is_a(array, "dask.array", "Array"):

@@ -175,7 +175,10 @@ class Result:
         """For each stage, an element a block: whether it was examined."""
         from cascade_dask.image.lazy import lazy_array
 
-        return [lazy_array(_Examined(mask.sources[0]), mask.levels[0], 1, np.dtype(bool)) for mask in self._masks]
+        return [
+            lazy_array(_Examined(mask.sources[0]), mask.levels[0], 1, np.dtype(bool), mask.paths)
+            for mask in self._masks
+        ]
 
     @cached_property
     def _masks(self) -> list[Image]:

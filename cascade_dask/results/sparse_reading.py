@@ -22,9 +22,8 @@ def open_sparse(folder: Folder, name: str) -> tuple[SparseZarr, int]:
 
 
 def stored_shards(array: SparseZarr) -> Ints:
-    fs, path = array.folder.locate(f"{array.path}/c")
     ndim = len(array.chunk)
-    keys = [file.split("/")[-ndim:] for file in fs.find(path) if file.rpartition("/")[2].isdecimal()]
+    keys = [file.split("/")[-ndim:] for file in array.folder.own_files(f"{array.path}/c")]
     return np.sort(array.shards.ids(np.array(keys, np.int64).reshape(-1, ndim)))
 
 
