@@ -12,6 +12,7 @@ from cascade_dask.image import Image
 from cascade_dask.planning.cascade import Cascade
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.planning.region import own_coordinates
+from cascade_dask.readers.arrays import in_memory
 from cascade_dask.results.folder import to_json
 from cascade_dask.storage.names import FORMAT_VERSION
 
@@ -35,7 +36,13 @@ def identity(recipe: dict[str, Any], image: Image, region: Box | None) -> dict[s
 
 def inputs(cascade: Cascade, image: Image) -> list[str]:
     """The files and folders that a run reads."""
-    return [*image.paths, *(file for stage in cascade.stages for file in stage.model.files())]
+    found = list(image.paths)
+    for stage in cascade.stages:
+        found += stage.model.files()
+        # A mask may be an array that reads a file.
+        if hasattr(mask := getattr(stage.model, "path", None), "shape"):
+            found += in_memory(mask).all_paths
+    return found
 
 
 def summary(
