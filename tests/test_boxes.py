@@ -93,13 +93,33 @@ def test_suppression_holds_across_seams(run):
     same_rows(corners(run([cd.Stage(detector, block=32, halo=20)], positions((96, 96)))), cells[:, :4])
 
 
-def test_a_halo_that_loses_cells_is_raised_or_told(run):
+def test_a_halo_that_loses_large_cells_is_raised(run):
+    mask = np.zeros((520, 800), np.uint8)
+    mask[20:190, 20:190], mask[300:470, 430:600] = 1, 2
+
+    def whole_squares(block):
+        rows = value_boxes(block)
+        return rows[(rows[:, 2:4] - rows[:, :2] == 170).all(axis=1)]
+
+    found = run([cd.Stage(Boxes(whole_squares), halo=4)], mask)
+    same_rows(corners(found), boxes_of(mask))
+    assert found.summary["stages"][0]["halo"] == [128, 128]
+
+
+def test_boxes_from_a_relative_threshold_are_those_of_the_whole_image(run):
+    image = np.zeros((400, 400), np.uint16)
+    image[20:40, 20:40], image[350:370, 350:370] = 1000, 300
+    relative = Boxes(lambda block: value_boxes(reference(block, block.max() / 2)))
+    same_rows(corners(run([cd.Stage(relative)], image)), [[20, 20, 40, 40]])
+
+
+def test_a_function_that_leaves_out_cut_cells_loses_none_but_on_a_stated_grid(run):
     mask = np.zeros((520, 800), np.uint8)
     mask[20:190, 20:190], mask[300:470, 430:600] = 1, 2
     shy = Boxes(lambda block: value_boxes(clear_border(block)))
     found = run([cd.Stage(shy)], mask)
     same_rows(corners(found), boxes_of(mask))
-    assert found.summary["stages"][0]["halo"] == [128, 128]
+    same_rows(corners(run([cd.Stage(shy, halo=40)], mask)), boxes_of(mask))
     with pytest.warns(cd.CascadeWarning, match=r"halo of \[40, 40\] leaves seams"):
         run([cd.Stage(shy, halo=40, block=256)], mask)
 

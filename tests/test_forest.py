@@ -116,7 +116,9 @@ def test_a_model_is_refused_where_it_does_not_fit(model, image, options, level, 
 
 def test_a_model_follows_its_voxel_size_to_another_level(model):
     assert cd.plan(cd.Cascade([cd.Stage(Forest(model), 1)]), cd.open_image(IMAGE, voxel_size=1.05)).stages[0].level == 1
-    assert "does not state its own" in cd.plan(cd.Cascade([cd.Stage(Forest(model))]), IMAGE).notes[0]
+    with pytest.raises(InputError, match=r"does not state its own.*strict = false"):
+        cd.plan(cd.Cascade([cd.Stage(Forest(model))]), IMAGE)
+    assert not cd.plan(cd.Cascade([cd.Stage(Forest(model, strict=False))]), IMAGE).notes
 
 
 def test_other_files_are_refused(model, tmp_path):

@@ -9,6 +9,7 @@ from skimage.segmentation import watershed
 
 import cascade_dask as cd
 from cascade_dask.detectors import Function
+from cascade_dask.errors import InputError
 
 
 def gaussian(block):
@@ -59,19 +60,22 @@ def test_holes_are_filled_across_blocks(run):
     np.testing.assert_array_equal(result.labels, ndimage.binary_fill_holes(image))
 
 
-def test_a_given_halo_is_used_and_its_seams_are_reported(run):
+def test_a_stated_grid_is_used_and_its_seams_are_recorded(run):
     with pytest.warns(cd.CascadeWarning, match=r"a halo of \[2, 2\] leaves seams"):
         short = run([cd.Stage(gaussian, 0, 1000, block=16, halo=2)], blobs((64, 64))).summary
     enough = run([cd.Stage(gaussian, 0, 1000, block=16, halo=8)], blobs((64, 64))).summary
     assert short["stages"][0]["halo"] == [2, 2]
     assert short["stages"][0]["seam_error"] > 1
+    assert short["stages"][0]["stated_grid"]
     assert len(short["warnings"]) == 1
     assert (enough["stages"][0]["seam_error"], enough["warnings"]) == (0, [])
 
 
-def test_scaling_block_by_block_is_told(run):
-    with pytest.warns(cd.CascadeWarning, match="depends on the block shape"):
-        run([cd.Stage(lambda block: (block - block.mean()) / (block.std() + 1), block=16)], blobs((64, 64)))
+def test_a_halo_that_is_too_short_is_raised(run):
+    image = blobs((400, 400), share=0.3)
+    result = run([cd.Stage(gaussian, 0, 1000, halo=2)], image)
+    np.testing.assert_array_equal(result.labels, reference(gaussian(image), 1000))
+    assert not result.summary["stages"][0]["stated_grid"]
 
 
 def test_a_2d_function_runs_plane_by_plane_and_objects_still_join(run):
@@ -99,18 +103,47 @@ def watershed_labels(block):
     return watershed(-depth, ndimage.label(depth > 4.5)[0], mask=block > 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*belongs to the block and halo")
 @pytest.mark.parametrize("ndim", [2, 3])
 def test_instances_that_touch_stay_apart(run, ndim):
     places = np.indices((40,) * ndim).T
     image = np.any([np.linalg.norm(places - [x, *[20] * (ndim - 1)], axis=-1) <= 6 for x in (9, 20, 31)], 0).T * 9
-    for block in (7, 40):
-        result = run([cd.Stage(cd.detectors.Function(watershed_labels, instances=True), block=block, halo=14)], image)
-        assert result.count == 3
-        assert result.objects["voxels"].sum() > 0.95 * np.count_nonzero(image)
-    with pytest.warns(cd.CascadeWarning, match="instances = true"):
-        run([cd.Stage(lambda block: block * np.arange(40) // 90, block=40, halo=0)], image)
+    result = run([cd.Stage(Function(watershed_labels, instances=True), block=20, halo=14, align=1)], image)
+    assert result.count == 3
+    assert result.objects["voxels"].sum() > 0.95 * np.count_nonzero(image)
 
 
-def test_a_forgotten_threshold_is_told(run):
-    with pytest.warns(cd.CascadeWarning, match="Set the threshold"):
-        run([cd.Stage(cd.detectors.Intensity())], blobs((40, 40), share=0.5) + 1)
+def test_labels_that_touch_are_refused_until_instances_is_set(run):
+    image = np.zeros((40, 40), np.uint8)
+    image[10:30, 5:20], image[10:30, 20:35] = 1, 2
+    for threshold in (0, 0.5):
+        with pytest.raises(InputError, match="Set instances = true"):
+            run([cd.Stage(np.copy, 0, threshold)], image)
+    assert [run([cd.Stage(Function(np.copy, instances=given))], image).count for given in (True, False)] == [2, 1]
+
+
+def test_labels_that_do_not_touch_and_masked_intensities_need_no_setting(run):
+    image = np.minimum(blobs((90, 90), sigma=4, share=0.3), 1100)
+    for function in (lambda block: reference(block, 1000), lambda block: block * (block > 1000)):
+        np.testing.assert_array_equal(run([cd.Stage(function)], image).labels, reference(image, 1000))
+
+
+@pytest.mark.parametrize("detector", [cd.detectors.Intensity(), gaussian])
+def test_a_forgotten_threshold_is_refused(run, detector):
+    image = blobs((40, 40), share=0.5) + 1
+    with pytest.raises(InputError, match="Set the threshold"):
+        run([cd.Stage(detector)], image)
+    assert run([cd.Stage(detector, 0, 0)], image).count == 1
+
+
+@pytest.mark.parametrize("key", ["align", "halo", "block", "margin"])
+@pytest.mark.parametrize("size", [10**9, 1e12, 1e30])
+def test_a_huge_size_is_used_or_refused(key, size):
+    image = blobs((64, 64))
+    try:
+        stages = [cd.Stage(gaussian, 1, 1000, **{key: size}), cd.Stage(gaussian, 0, 1000)]
+        forecast = cd.plan(cd.Cascade(stages), image)
+    except InputError as error:
+        assert key in str(error)
+    else:
+        assert key != "align" and forecast.stages[0].blocks == 1

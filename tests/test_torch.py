@@ -128,10 +128,35 @@ def test_mistakes_are_named(run, detector, message):
         run([cd.Stage(detector)], IMAGE)
 
 
-def test_instance_normalisation_is_told(run):
-    with pytest.warns(cd.CascadeWarning, match="depends on the block shape"):
-        result = run([cd.Stage(Torch(seeded(UNet, norm="Instance"), **RAW), block=48)], IMAGE)
-    assert "instance" in result.summary["warnings"][0]
+def normalised(norm, width=4):
+    layers = torch.nn.Conv2d(1, width, 3, padding=1), norm(width), torch.nn.ReLU(), torch.nn.Conv2d(width, 1, 1)
+    return torch.nn.Sequential(*layers)
+
+
+@pytest.mark.parametrize("norm", [torch.nn.InstanceNorm2d, lambda width: torch.nn.GroupNorm(2, width)])
+def test_a_network_that_normalises_its_input_runs_whole(run, norm):
+    network, image = seeded(normalised, norm), blobs((97, 121))
+    stage = matches(run, Torch(network, **RAW), image, whole(network, image[None])[0], block=48)
+    assert (stage["block"], stage["seam_error"]) == ([97, 121], 0)
+
+
+def test_a_wider_network_is_given_less_at_once():
+    image = np.zeros((1500, 1500), np.uint16)
+    narrow, wide = (Torch(seeded(normalised, torch.nn.InstanceNorm2d, width), **RAW) for width in (2, 64))
+    assert cd.plan(cd.Cascade([cd.Stage(narrow)]), image).stages[0].block == image.shape
+    with pytest.raises(InputError, match=r"limit of 2,097,152 voxels.*both block and halo"):
+        cd.plan(cd.Cascade([cd.Stage(wide)]), image)
+
+
+def test_a_fixed_tile_that_normalises_needs_a_stated_grid(run):
+    network = seeded(normalised, lambda width: torch.nn.GroupNorm(2, width)).eval()
+    detector = Torch(torch.export.export(network, (torch.zeros(1, 1, 48, 40),)), **RAW)
+    with pytest.raises(InputError, match=r"block = \[48, 40\] and halo = 0"):
+        run([cd.Stage(detector)], IMAGE)
+    scores = np.block([[whole(network, tile[None])[0] for tile in np.hsplit(row, 3)] for row in np.vsplit(IMAGE, 2)])
+    with pytest.warns(cd.CascadeWarning, match="belongs to the block and halo"):
+        result = run([cd.Stage(detector, 0, gap(scores), block=(48, 40), halo=0)], IMAGE)
+    np.testing.assert_array_equal(result.labels, reference(scores, gap(scores)))
 
 
 @pytest.mark.parametrize("device", DEVICES)

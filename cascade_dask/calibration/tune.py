@@ -17,20 +17,24 @@ import numpy as np
 from cascade_dask import checks
 from cascade_dask.calibration.gates import with_gates
 from cascade_dask.calibration.study import Study
+from cascade_dask.detectors import Function
 from cascade_dask.errors import CascadeWarning, RunError, blame
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 from cascade_dask.planning.binding import bind
-from cascade_dask.planning.cascade import Cascade
+from cascade_dask.planning.cascade import Cascade, Stage
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.planning.region import parse_region
 from cascade_dask.readers import open_image
 from cascade_dask.readers.opening import Opening
+from cascade_dask.results import summary
 from cascade_dask.results.claim import Claim
 from cascade_dask.results.folder import Folder
+from cascade_dask.runtime.finding import Finding
 from cascade_dask.runtime.launch import open_pool
 from cascade_dask.runtime.progress import Progress, open_progress
 from cascade_dask.runtime.session import Session
+from cascade_dask.storage.guard import keep_apart
 
 if TYPE_CHECKING:
     from cascade_dask.runtime.pool import Pool
@@ -66,6 +70,8 @@ def calibrate(
     stages = bind(session.cascade, session.image)
     session.cascade = session.cascade if seed is None else dataclasses.replace(session.cascade, seed=seed)
     box = parse_region(region, session.image)
+    if scratch is not None:
+        keep_apart(scratch, summary.inputs(session.cascade, session.image))
     with ExitStack() as stack:
         shown = stack.enter_context(open_progress(progress))
         pool = stack.enter_context(open_pool(session, client, workers, cluster))
@@ -85,15 +91,17 @@ def tune(pool: Pool, scratch: Folder, region: Box | None, recall: float, progres
         with _scratch_claim(pool, scratch) as held:
             study = Study(pool, held, region, recall, progress, held.begin)
             decision, plan, last = study.decide(), study.plan, cascade.stages[-1]
-            is_free = last.block is None and not (decision["dense"] or study.finding.is_global or any(plan.window.tile))
+            is_left = _needs_no_block(last, study.finding)
+            is_free = last.block is None and not (decision["dense"] or is_left or any(plan.window.tile))
             better = _best_block(plan, study.object_size()) if is_free else None
         block = plan.tiling.blocks.cell
         spatial = len(image.spatial_axes)
-        cascade = _with_block(cascade, last.block or block[-spatial:])
+        if last.block is None and not is_left:
+            cascade = _with_last(cascade, block=block[-spatial:], halo=_tuned_halo(last, plan.window.halo[-spatial:]))
         found.append((decision["fine_share"] * _call_cost(plan, block) / math.prod(block), cascade, decision))
         if better is None:
             break
-        cascade = _with_block(cascade, better[-spatial:])
+        cascade = _with_last(cascade, block=better[-spatial:])
         pool.use(image, cascade)
     cost, cascade, decision = min(found, key=lambda item: item[0])
     if cost < found[0][0]:
@@ -124,10 +132,19 @@ def _scratch_claim(pool: Pool, scratch: Folder) -> Iterator[Claim]:
         scratch.remove(name)
 
 
-def _with_block(cascade: Cascade, block: Any) -> Cascade:
-    return dataclasses.replace(
-        cascade, stages=[*cascade.stages[:-1], dataclasses.replace(cascade.stages[-1], block=block)]
-    )
+def _with_last(cascade: Cascade, **changes: Any) -> Cascade:
+    last = dataclasses.replace(cascade.stages[-1], **changes)
+    return dataclasses.replace(cascade, stages=[*cascade.stages[:-1], last])
+
+
+def _needs_no_block(stage: Stage, finding: Finding) -> bool:
+    """Whether a block would make the stage's halo a stated grid, which no later image could put right."""
+    return finding.is_global or (isinstance(stage.model, Function) and bool(np.any(stage.halo)))
+
+
+def _tuned_halo(stage: Stage, used: Shape) -> Shape | None:
+    """The halo to state beside a block. A function's reach can depend on the objects, so each image measures it."""
+    return None if stage.halo is None or isinstance(stage.model, Function) else used
 
 
 def _call_cost(plan: StagePlan, block: Shape) -> float:

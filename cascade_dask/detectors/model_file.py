@@ -103,9 +103,9 @@ class Trained(Detector):
             return card, tensors
         check_scale(self.path, card.factors, view.level.factors, "a level reduced by {}")
         if card.voxel_size:
-            view.notes.append(
+            raise InputError(
                 f"{self.path} was trained on voxels of {_sizes(card.voxel_size)} µm, and the image does not "
-                "state its own. Give voxel_size (--voxel-size) to have the scale checked."
+                "state its own. Give voxel_size (--voxel-size), or set strict = false if the scale is the same."
             )
         return card, tensors
 
@@ -121,7 +121,7 @@ def _check_names(model: str | Path, trained: tuple[str, ...], view: View) -> Non
             f"{text} Give the stage channel = {json.dumps(trained, ensure_ascii=False)}, or set strict = false."
         )
     if differing and len(known) > 1:
-        view.notes.append(text)
+        raise InputError(f"{text} Give the stage the right channel, or set strict = false if only the names differ.")
 
 
 def check_shape(model: str | Path, channels: int, ndim: int, view: View) -> None:

@@ -24,7 +24,7 @@ class Tissue(Detector):
     (or a length) on each side, and scores 0.5 where it is `chroma` of the full range.
 
     `model="hest"` runs HEST's network instead, on tiles of 512 pixels of 1 to 2 µm; `strict=False` allows other
-    sizes. Its checkpoint comes from `path`, or else from Hugging Face, under its own non-commercial licence.
+    or unknown sizes. Its checkpoint comes from `path`, or else from Hugging Face, under its own non-commercial licence.
     """
 
     kind = "tissue"
@@ -78,6 +78,11 @@ class Tissue(Detector):
     def _hest(self, view: View, device: str, pixel_um: float | None) -> Scorer:
         if view.channels != 3:
             raise InputError("HEST takes 3 channels, but the stage shows it 4. Set channel = [0, 1, 2].")
+        if self.strict and not pixel_um:
+            raise InputError(
+                "HEST takes pixels of 1 to 2 µm, and the image does not state its own. "
+                "Give voxel_size (--voxel-size), or set strict = false if they are of that size."
+            )
         if self.strict and pixel_um and not _HEST_PIXEL_UM[0] <= pixel_um <= _HEST_PIXEL_UM[1]:
             raise InputError(
                 f"HEST takes pixels of 1 to 2 µm, but this level's are {pixel_um:.3g} µm. "

@@ -1,5 +1,6 @@
 """Which shapes a user's network takes and returns."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ from cascade_dask.errors import InputError, cause
 from cascade_dask.geometry import Box, Shape
 
 _SIDES = {1: (256, 1024, 4096), 2: (64, 128, 256, 512), 3: (32, 64, 128)}
+# A worker that holds a model is sized for 2 GiB. A layer has its input, its output and a U-Net's skips in memory.
+_WORKER_BYTES = 2**31
+_LIVE_TENSORS = 4
+_MOST_VOXELS = 2**22
 
 
 def outline(module: torch.nn.Module, fixed: FixedShape, ndim: int | None, view: View) -> Context:
@@ -66,3 +71,22 @@ def _trim(network: Network, view: View, shape: Shape) -> Shape:
     if (lost < 0).any() or (lost % 2).any():
         raise ValueError(f"it returns shape {scores.shape}, not the same less an equal border on each side")
     return tuple((lost // 2).tolist())
+
+
+def largest_input(call: Callable[[], object], voxels: int) -> int:
+    """The most voxels that a network can take in a worker's memory, judged by a `call` of it on `voxels`."""
+    with _LargestTensor() as largest:
+        call()
+    return min(_WORKER_BYTES * voxels // (_LIVE_TENSORS * largest.nbytes), _MOST_VOXELS)
+
+
+class _LargestTensor(torch.overrides.TorchFunctionMode):
+    """Notes the size of the largest tensor that torch returns in this thread."""
+
+    nbytes = 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.nbytes = max(self.nbytes, result.nbytes)
+        return result

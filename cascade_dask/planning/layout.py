@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,7 @@ from cascade_dask.geometry import Box, Grid, Ints, Shape, map_bounds, map_box
 from cascade_dask.image import Image
 from cascade_dask.planning.binding import Bound, in_stage
 from cascade_dask.planning.blocks import BlockSet, Tiling
-from cascade_dask.planning.cascade import Cascade
+from cascade_dask.planning.cascade import Cascade, Stage
 from cascade_dask.planning.groups import blocks_per_group, thinned
 from cascade_dask.planning.window import Window
 
@@ -32,7 +32,7 @@ class StagePlan:
 
     `area` is the box of this level that is asked about, or None for all of it. `follows` says whether objects can
     reach skipped blocks and are then followed; a box is whole as its block reports it. The last gate `watches` the
-    last stage's blocks for `Hints`.
+    last stage's blocks for `Hints`. If it `compares_faces`, neighbouring blocks must agree where they meet.
     """
 
     bound: Bound
@@ -43,6 +43,12 @@ class StagePlan:
     by_chunk: bool
     follows: bool
     watches: StagePlan | None
+    compares_faces: bool = False
+
+    @property
+    def has_seams(self) -> bool:
+        """Whether blocks divide any axis that the detector sees."""
+        return max(self.tiling.blocks.shape[-self.window.ndim :]) > 1
 
     @property
     def extent(self) -> Box:
@@ -76,8 +82,14 @@ class StagePlan:
 
 
 def lay_out(
-    cascade: Cascade, image: Image, stages: Sequence[Bound], contexts: Sequence[Context], region: Box | None
+    cascade: Cascade,
+    image: Image,
+    stages: Sequence[Bound],
+    contexts: Sequence[Context],
+    region: Box | None,
+    compared: Collection[int] = (),
 ) -> list[StagePlan]:
+    """A plan for each stage. Those whose index is in `compared` compare their blocks' faces."""
     plans: list[StagePlan] = []
     area, level = region, image.levels[0]
     for bound, context in zip(reversed(stages), reversed(contexts), strict=True):
@@ -93,7 +105,8 @@ def lay_out(
             tiling = Tiling(Grid(bound.level.shape, block), blocks_per_group(bound, block, image))
             follows = not (plans or by_chunk or bound.finds_boxes) and (bound.index > 0 or area is not None)
             watches = plans[0] if len(plans) == 1 and (cascade.audit_share or bound.accept is not None) else None
-            plans.insert(0, StagePlan(bound, window, tiling, area, bool(plans), by_chunk, follows, watches))
+            compares = bound.index in compared
+            plans.insert(0, StagePlan(bound, window, tiling, area, bool(plans), by_chunk, follows, watches, compares))
             area, level = area and plans[0].home.scale(block), bound.level
     return plans
 
@@ -106,6 +119,30 @@ def first_mask(plan: StagePlan) -> BlockSet:
             "Start with a gate at a coarser level, or give a region."
         )
     return BlockSet.covering(plan.tiling, plan.extent)
+
+
+def whole_block(bound: Bound, context: Context, largest_call: int) -> Shape:
+    """The one block of a detector that no halo satisfies: all of the level, or of a plane if it takes planes."""
+    shape = bound.level.shape[-context.ndim :]
+    if context.tile:
+        room = tuple(np.subtract(context.tile, np.multiply(context.trim or 0, 2)).tolist())
+        fits, limit = np.less_equal(shape, room).all(), f"the network's fixed input of {list(room)}"
+        example = f"block = {list(room)} and halo = 0"
+    else:
+        fits, limit = math.prod(shape) <= largest_call, f"the limit of {largest_call:,} voxels"
+        side = 2 ** ((largest_call.bit_length() - 2) // context.ndim)
+        example = f"block = {side} and halo = {side // 8}"
+    if not fits:
+        raise InputError(
+            "the detector's output depends on the block shape, and no halo is enough. That comes of scaling or "
+            "thresholding by the block's own statistics (Otsu, percentiles, instance or group normalisation), of "
+            "working on whole objects (filling holes, hysteresis, watersheds, clearing the border), or of "
+            "randomness. It could run as one "
+            f"block, but level {bound.level_index} has shape {list(shape)}, past {limit}. Use fixed values in the "
+            "detector or a coarser level, or accept the seams of a stated grid by giving the stage both block and "
+            f"halo, such as {example}. If the detector numbers its objects, set instances = true."
+        )
+    return (1,) * (len(bound.level.shape) - context.ndim) + shape
 
 
 def _block(bound: Bound, cascade: Cascade, image: Image, window: Window) -> Shape:
@@ -124,14 +161,22 @@ def _block(bound: Bound, cascade: Cascade, image: Image, window: Window) -> Shap
             block.append(max(window.largest_block(axis), window.align[axis]))
         else:
             side = _SIDE[window.ndim] * (2 if roomy else 1)
-            # A measured halo can differ a little between devices, and must not move the blocks.
-            while stated and side < min(4 * window.halo[axis], _LONGEST_SIDE[window.ndim]):
+            while side < min(_least_side(stage, bound, window, axis), _LONGEST_SIDE[window.ndim]):
                 side *= 2
             side = -(-side // window.align[axis]) * window.align[axis]
             block.append(extent if extent < 1.25 * side else side)
     # Under the rule "chunk", a gate's blocks decide what it flags.
     may_thin = stated and bound.index < len(cascade.stages) - 1 and cascade.rule != "chunk"
     return thinned(tuple(block), bound, image, window) if may_thin else tuple(block)
+
+
+def _least_side(stage: Stage, bound: Bound, window: Window, axis: int) -> int:
+    """How long a default block must be for its halo."""
+    if not isinstance(stage.model, Function | Torch):
+        return 4 * window.halo[axis]
+    stated = 0 if bound.halo is None else 4 * bound.halo[axis]
+    # A halo that was measured on a GPU can differ a little between devices, and must not move the blocks.
+    return stated if stage.model.uses_gpu else max(stated, 2 * window.halo[axis])
 
 
 def _checked(block: Shape, bound: Bound, window: Window) -> Shape:

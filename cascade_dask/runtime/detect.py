@@ -21,6 +21,8 @@ from cascade_dask.planning.layout import StagePlan
 from cascade_dask.planning.window import checked
 from cascade_dask.results.journal import Witness
 from cascade_dask.runtime.absent import AbsentChunks
+from cascade_dask.runtime.doubts import ScoreCheck
+from cascade_dask.runtime.faces import face_checksums
 from cascade_dask.runtime.reading import Cut, Reader
 from cascade_dask.runtime.session import Session, retried
 
@@ -60,6 +62,8 @@ class Detection:
         self.witness: Witness | None = None
         self.hints: list[Hints] = []
         self.threshold = plan.bound.threshold
+        self._score_check = ScoreCheck.of(session.cascade.stages[plan.bound.index], plan)
+        self._faces: list[tuple[int, int]] = []
 
     def runs(self, groups: Iterable[Ints]) -> Runs:
         """The foreground of blocks, given as arrays of neighbours."""
@@ -70,10 +74,16 @@ class Detection:
         for _, planes in itertools.groupby(self._scored(self._cuts(groups)), lambda item: item[0].block):
             cuts = list(planes)
             found = [(cut, scores) for cut, scores in cuts if scores is not None]
+            if self._score_check is not None:
+                for _, scores in found:
+                    self._score_check.check(scores)
             if found or self.witness is None:
                 runs = self._encode(found, self.plan.bound.threshold)
                 self._testify(cuts[0][0], runs)
                 yield from runs
+        if self._faces:
+            self.hints.append(Hints(faces=np.array(self._faces, np.int64)))
+            self._faces = []
 
     def bounds(self, runs: Runs) -> tuple[Ints, Ints]:
         """The lower and upper corners of what `runs` stand for."""
@@ -83,6 +93,12 @@ class Detection:
         """The scores of each block, or of each of its planes, whatever the threshold."""
         self.threshold = -math.inf
         return ((cut.core, scores) for cut, scores in self._scored(self._cuts(groups)) if scores is not None)
+
+    def scores_of(self, cut: Cut) -> Array:
+        """The scores of one cut's core, whatever the threshold."""
+        self.threshold = -math.inf
+        scores = self._alone(cut)
+        return np.full(cut.core.shape[-self.plan.window.ndim :], -np.inf) if scores is None else scores
 
     def together(self, ids: Ints, box: Box) -> Iterator[tuple[Box, Array]]:
         """As `scores`, but from one call on the `box` that neighbouring blocks fill."""
@@ -163,6 +179,8 @@ class Detection:
             raise InputError("the detector returned NaN, which is neither foreground nor background")
         if self.plan.watches is not None and (hints := Hints.of_scores(self.plan, core, cut.core, float(peak))):
             self.hints.append(hints)
+        if self.plan.compares_faces:
+            self._faces += face_checksums(self.plan, cut, scores)
         # A copy, because a function may reuse its output array for the block's next plane.
         return core.copy() if peak > self.threshold else None
 

@@ -26,7 +26,6 @@ MAX_WINDOW_VOXELS = 2**26
 
 _LEAST_GROWTH = 16
 _TESTED = 4
-_DOUBLINGS = 4
 
 
 class BoxDetection(Detection):
@@ -53,10 +52,14 @@ class BoxDetection(Detection):
         halos, lost = [self.plan.window.halo], 0.0
         for row in np.argsort(-(hi - lo).max(axis=1), kind="stable")[:_TESTED]:
             centre, halo = (lo[row] + hi[row]) // 2, self.plan.window.halo
-            for _ in range(_DOUBLINGS):
+            # A box that is not shown with twice its length on each side is lost to something other than the halo.
+            longest = max(2 * int((hi[row] - lo[row]).max()), _LEAST_GROWTH)
+            while True:
                 cut = self._window(block, Box.between(centre, centre + 1), halo)
                 if cut is None or self._shows(cut, boxes[row]):
                     halos.append(halo)
+                    break
+                if min(halo[-self.plan.window.ndim :]) >= longest:
                     break
                 halo = self._wider(halo)
             if halos[-1] == halo != self.plan.window.halo:

@@ -1,22 +1,76 @@
-"""Signs, in a finished last stage's fullest block, that its scores are not what its threshold takes them for."""
+"""Signs, in a last stage's scores, that they are not what its settings take them for."""
+
+from dataclasses import dataclass
+
+import numpy as np
 
 from cascade_dask.detectors import Function, Intensity
+from cascade_dask.errors import InputError
+from cascade_dask.image import Array
 from cascade_dask.planning.cascade import Stage
 from cascade_dask.planning.layout import StagePlan
-from cascade_dask.results.journal import Witness
+
+# A block that is smaller than this may well lie inside one object.
+_TELLING_VOXELS = 64**2
+# Neighbours within labels outnumber those between labels by about a label's width. Those of intensities seldom match.
+_FLAT_PAIRS_PER_STEP = 2
+_LEAST_FLAT_PAIRS = 16
 
 
-def doubt(stage: Stage, plan: StagePlan, fullest: Witness | None) -> str | None:
-    model = stage.model
-    if not (fullest and fullest.voxels and isinstance(model, Function | Intensity)) or plan.bound.finds_boxes:
-        return None
-    mean = fullest.score_sum / fullest.voxels
-    # A mask of one value, such as 255, is rightly cut at the default.
-    if stage.threshold != model.threshold or mean <= 1 or mean.is_integer():
-        return None
-    start = f"stage {plan.bound.index}: the threshold is {stage.threshold:g}, but scores average {mean:.3g}"
-    if fullest.voxels == plan.tiling.blocks.box(fullest.block).size:
-        return f"{start}, and a whole block is foreground. Set the threshold."
-    if fullest.score_sum.is_integer() and isinstance(model, Function):
-        return f"{start}. If they are labels, those that touch count as one object unless you set instances = true."
-    return None
+@dataclass(frozen=True)
+class ScoreCheck:
+    """Refuses scores above 1 that are cut as if they were probabilities, where that would give a wrong count."""
+
+    plan: StagePlan
+    has_default_threshold: bool
+    may_be_labels: bool
+
+    @classmethod
+    def of(cls, stage: Stage, plan: StagePlan) -> "ScoreCheck | None":
+        """None where the stage's settings leave no doubt."""
+        model = stage.model
+        if plan.is_gate or not isinstance(model, Function | Intensity) or model.finds_boxes:
+            return None
+        is_default = stage.threshold == model.threshold
+        may_be_labels = isinstance(model, Function) and model.instances is None and 0 <= stage.threshold < 1
+        return cls(plan, is_default, may_be_labels) if is_default or may_be_labels else None
+
+    def check(self, scores: Array) -> None:
+        """`scores` are those of a block, or of one of its planes."""
+        peak = scores.max()
+        if peak <= 1:
+            return
+        bound = self.plan.bound
+        inside = scores > bound.threshold
+        values = scores[inside]
+        if values.min() == peak:
+            return  # A mask of one value, such as 255.
+        if self.may_be_labels and _has_touching_labels(scores, inside):
+            raise InputError(
+                f"stage {bound.index}: the function returns what looks like labels, up to {peak:g}, and those that "
+                "touch would count as one object. Set instances = true to keep them apart, or instances = false if "
+                "they are scores or classes."
+            )
+        is_telling = scores.size >= min(_TELLING_VOXELS, np.prod(bound.level.shape[-scores.ndim :]))
+        if self.has_default_threshold and is_telling and len(values) == scores.size:
+            raise InputError(
+                f"stage {bound.index}: the threshold is {bound.threshold:g}, the default, but the scores of a whole "
+                f"block lie above it, from {values.min():.4g} to {peak:.4g}. Set the threshold: to a score that only "
+                "objects pass, or to 0 if all of those count."
+            )
+
+
+def _has_touching_labels(scores: Array, inside: Array) -> bool:
+    """Whether the foreground is made of flat patches of whole numbers, some of which meet."""
+    values = scores[inside]
+    if values.dtype.kind == "f" and (values != np.floor(values)).any():
+        return False
+    # Saturated intensities are flat too, but only at their peak.
+    below_peak = scores < values.max()
+    flat = steps = 0
+    for axis in range(scores.ndim):
+        here, there = ((*[slice(None)] * axis, part) for part in (slice(1, None), slice(-1)))
+        both, same = inside[here] & inside[there], scores[here] == scores[there]
+        flat += np.count_nonzero(both & same & below_peak[here])
+        steps += np.count_nonzero(both & ~same)
+    return bool(steps and flat >= max(_FLAT_PAIRS_PER_STEP * steps, _LEAST_FLAT_PAIRS))

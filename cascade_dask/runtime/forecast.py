@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 import sys
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -18,11 +19,15 @@ from cascade_dask.notebook import duration, html_table
 from cascade_dask.planning.binding import bind
 from cascade_dask.planning.blocks import BlockSet
 from cascade_dask.planning.cascade import Cascade
-from cascade_dask.planning.layout import StagePlan, lay_out
+from cascade_dask.planning.layout import StagePlan
 from cascade_dask.planning.region import parse_region
 from cascade_dask.readers import open_image
+from cascade_dask.readers.opening import Opening
+from cascade_dask.readers.sharing import decoded_once
 from cascade_dask.runtime import devices
+from cascade_dask.runtime.decoding import Decoding
 from cascade_dask.runtime.detect import Detection, detection_for
+from cascade_dask.runtime.finding import plans_of
 from cascade_dask.runtime.probe import probe
 from cascade_dask.runtime.session import Session
 
@@ -100,25 +105,43 @@ class Plan:
         return html_table("Plan", *self.table(), self.notes)
 
 
-def plan(cascade: Cascade | str | os.PathLike[str], image: Any, *, region: Any = None) -> Plan:
+def plan(
+    cascade: Cascade | str | os.PathLike[str], image: Any, *, region: Any = None, **opening: Unpack[Opening]
+) -> Plan:
     """Check `cascade` against `image`, and try each stage on a few blocks in this process. Nothing is written."""
-    memory = _Memory()
-    session = Session.checked(open_image(image), cascade, "auto")
+    with decoded_once(open_image(image, **opening)) as opened:
+        return _plan(Session.checked(opened, cascade, "auto"), region)
+
+
+def _plan(session: Session, region: Any) -> Plan:
+    memory, decoding = _Memory(), Decoding(session.image)
     image, cascade = session.image, session.cascade
     stages, box = bind(cascade, image), parse_region(region, image)
     findings = [probe(session, stage, stages[0], box) for stage in stages]
-    plans = lay_out(cascade, image, stages, [finding.context for finding in findings], box)
+    plans = plans_of(cascade, image, stages, findings, box)
     notes = [text for index, finding in enumerate(findings) for text in finding.warnings(index)]
+    notes += [
+        f"stage {index}: no halo is enough for the detector, so it runs on the whole level as one block."
+        for index, finding in enumerate(findings)
+        if finding.runs_whole
+    ]
     notes += [
         f"stage {stage.index}: level {stage.level_index} is not stored. It is computed as it is read, which costs a "
         f"read of {'the whole' if stage.index == 0 and box is None else 'the same part'} of level {len(image) - 1}."
         for stage in stages
         if stage.level_index >= len(image)
     ]
+    notes += [
+        f"stage {stage.index}: no level has the voxel size that it asks for, so that is computed from level "
+        f"{stage.level_index} as it is read."
+        for stage in stages
+        if stage.step is not None
+    ]
     forecasts, random = [], np.random.default_rng(cascade.seed)
     blocks, candidates = float(plans[0].home.size), _anywhere(plans[0], random)
     for item, after in zip(plans, [*plans[1:], None], strict=True):
-        forecast, flagged = _try(session, item, after, candidates, blocks * (1 + cascade.audit_share * (not after)))
+        audited = blocks * (1 + cascade.audit_share * (not after))
+        forecast, flagged = _try(session, item, after, candidates, audited, decoding)
         forecasts.append(forecast)
         if after is not None and flagged is not None:
             if blocks and not flagged:
@@ -136,24 +159,24 @@ def _anywhere(plan: StagePlan, random: np.random.Generator) -> Ints:
 
 
 def _try(
-    session: Session, plan: StagePlan, after: StagePlan | None, candidates: Ints, blocks: float
+    session: Session, plan: StagePlan, after: StagePlan | None, candidates: Ints, blocks: float, decoding: Decoding
 ) -> tuple[StageForecast, BlockSet | None]:
     """Run as many of `candidates` as a moment allows. A gate's give the next stage's blocks that they flag."""
     image, bound, grid = session.image, plan.bound, plan.tiling.blocks
     detector, flagged = session.cascade.stages[bound.index].model, None if after is None else BlockSet(after.tiling)
     with session.scorer(bound) as scorer:
         detection, times = detection_for(session, plan, scorer, InputError), list[float]()
+        started = time.perf_counter()
         for block in candidates[:_TRIED_BLOCKS]:
-            started = time.perf_counter()
-            runs = detection.runs([block[None]])
-            times.append(time.perf_counter() - started)
+            took, runs = decoding.timed(functools.partial(detection.runs, [block[None]]))
+            times.append(took)
             if after is not None and flagged is not None:
                 flagged.add(plan.footprint(*detection.bounds(runs), after))
-            if sum(times) > _TRYING_S and len(times) > 1:
+            if time.perf_counter() - started > _TRYING_S and len(times) > 1:
                 break
         seconds = float(np.mean(times[1:] or times))  # The first call warms caches and the device.
         if not bound.index:
-            seconds = _among_neighbours(detection, int(candidates[0]), seconds)
+            seconds = _among_neighbours(detection, int(candidates[0]), seconds, decoding)
         gpu_seconds = seconds if detector.uses_gpu and devices.visible_gpus() else None
         if detector.uses_gpu and gpu_seconds is None and "torch" in sys.modules:
             from torch.utils.flop_counter import FlopCounterMode
@@ -179,13 +202,13 @@ def _try(
         blocks=min(round(blocks), plan.home.size),
         bytes_read=round(blocks * voxels) * len(bound.channels) * image.dtype.itemsize * detector.reads_voxels,
         seconds_per_block=seconds,
-        hours=blocks * seconds / 3600,
+        hours=(blocks * seconds + decoding.charge(plan, blocks if detector.reads_voxels else 0)) / 3600,
         gpu_hours=gpu_seconds and blocks * gpu_seconds / 3600,
     )
     return forecast, flagged
 
 
-def _among_neighbours(detection: Detection, block: int, alone: float) -> float:
+def _among_neighbours(detection: Detection, block: int, alone: float, decoding: Decoding) -> float:
     """The first stage runs all of its blocks, so they share the chunks that a lone one must decode by itself."""
     plan = detection.plan
     group = plan.tiling.groups.box(int(plan.tiling.split(np.array([block]))[0][0]))
@@ -195,9 +218,8 @@ def _among_neighbours(detection: Detection, block: int, alone: float) -> float:
         near = near.along(axis, near.lo[axis], near.hi[axis] - near.shape[axis] // 2)
     if near.size == 1:
         return alone
-    started = time.perf_counter()
-    detection.runs([plan.tiling.blocks.ids(np.array(list(near.points())))])
-    return (time.perf_counter() - started) / near.size
+    ids = plan.tiling.blocks.ids(np.array(list(near.points())))
+    return decoding.timed(lambda: detection.runs([ids]))[0] / near.size
 
 
 class _Memory:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from cascade_dask.errors import CascadeWarning
 from cascade_dask.geometry import Box
 from cascade_dask.planning.binding import bind
-from cascade_dask.planning.layout import StagePlan, lay_out
-from cascade_dask.runtime.probe import Finding, probe, try_block
+from cascade_dask.planning.layout import StagePlan
+from cascade_dask.runtime.finding import Finding, plans_of
+from cascade_dask.runtime.probe import probe, try_block
 
 if TYPE_CHECKING:
     from cascade_dask.runtime.pool import Pool
@@ -41,7 +42,7 @@ class Preflight:
 
     @property
     def plans(self) -> list[StagePlan]:
-        return lay_out(self.cascade, self.image, self.stages, [item.context for item in self.findings], self.region)
+        return plans_of(self.cascade, self.image, self.stages, self.findings, self.region)
 
     def saved(self) -> list[dict[str, Any]]:
         return [dataclasses.asdict(finding) for finding in self.findings]

@@ -1,11 +1,9 @@
-"""Tries each detector before the long work, and finds the halo and alignment that its user left out."""
+"""Tries each detector before the long work, and finds the halo and alignment that it needs."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,134 +15,43 @@ from cascade_dask.geometry import Box, Shape, map_box
 from cascade_dask.image import Array
 from cascade_dask.planning.binding import Bound, in_stage
 from cascade_dask.planning.layout import StagePlan
-from cascade_dask.results.journal import Witness
 from cascade_dask.runtime.detect import detection_for
-from cascade_dask.runtime.reading import Reader
+from cascade_dask.runtime.finding import Finding
+from cascade_dask.runtime.patterns import Palette, Patterns
 from cascade_dask.runtime.session import Session, retried
-from cascade_dask.runtime.tilings import Measured, measure, whole_scores
+from cascade_dask.runtime.tilings import Measured, measure, repeated, takes_any_size, whole_scores
 
-_GLOBAL_HALO = 32
+LONGEST_HALO = {1: 2**14, 2: 1024, 3: 64}
+"""How far a halo grows to hold a detector's objects. Past that, most of the work would go on halos."""
+
 _BOX_HALO = {1: 512, 2: 64, 3: 16}
 _SAMPLE_SIDE = 32
-_WORTH_TELLING = 1e-3
-
-
-@dataclass(frozen=True)
-class Finding:
-    """What a stage runs with. `seam_error` is the largest change in a score that its halo was seen to leave.
-
-    `doubtful` means that the test patches may not have shown the detector's whole reach, and `untried` that the
-    detector failed on them. `is_global` means that no halo is enough.
-    """
-
-    context: Context
-    seam_error: float | None = None
-    spread: float = 0.0
-    is_global: bool = False
-    doubtful: bool = False
-    untried: bool = False
-    notes: Sequence[str] = ()
-
-    @classmethod
-    def restored(cls, saved: dict[str, Any]) -> Finding:
-        context: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in saved["context"].items()}
-        return cls(**{**saved, "context": Context(**context)})
-
-    def warnings(self, index: int) -> list[str]:
-        texts = list(self.notes)
-        if self.is_global:
-            texts.append(
-                "the detector's output depends on the block shape, as it does with instance or group normalisation, "
-                "scaling block by block, or randomness. No halo removes its seams, and another block gives another "
-                "result. If it numbers its objects, set instances = true."
-            )
-        elif self.seam_error and self.seam_error > _WORTH_TELLING * self.spread:
-            texts.append(
-                f"a halo of {list(self.context.halo or ())} leaves seams, where scores change by up to "
-                f"{self.seam_error:.3g}. Raise the halo, or leave it out to have it measured."
-            )
-        return [f"stage {index}: {text}" for text in texts]
+_LONGEST_STRIDE = {1: 2**16, 2: 1024, 3: 128}
 
 
 def probe(session: Session, stage: Bound, first: Bound, region: Box | None) -> Finding:
     """Test patches are made from the first stage's level, so that no block is read that a gate might skip."""
     with session.scorer(stage) as scorer, in_stage(stage.index):
         own = scorer.context
-        halo, align = _given(stage.halo, own.ndim), _given(stage.align, own.ndim)
+        halo, align = own_axes(stage.halo, own.ndim), own_axes(stage.align, own.ndim)
+        if align is not None and max(align) > _LONGEST_STRIDE[own.ndim]:
+            raise InputError(
+                f"align is {list(align)}, but must be a detector's stride, at most {_LONGEST_STRIDE[own.ndim]} on "
+                f"{own.ndim} axes. Leave it out to have it measured."
+            )
+        stated_grid = stage.block is not None and halo is not None
         if stage.finds_boxes:
-            return dataclasses.replace(_for_boxes(own, halo, align), notes=scorer.notes)
-        if own.halo is not None and own.align is not None:
-            return dataclasses.replace(_built_in(own, halo, align), notes=scorer.notes)
-        base = session.image.levels[0]
-        area = map_box(region or Box.of(base.shape), base, first.level)
-        centre = np.add(area.lo, area.hi) // 2
-        half = [0] * (len(centre) - own.ndim) + [_SAMPLE_SIDE // 2] * own.ndim
-        box = Box.between(centre, centre + 1).grow(half).meet(area)
-        where = f"stage {first.index}, near {box.describe(session.image.axes)} of level {first.level_index}"
-        sample = retried(lambda: session.source(first).read(box, stage.channels), lambda: f"{where}: reading failed")
-        sample = np.nan_to_num(sample.reshape(len(sample), *box.shape[-own.ndim :]), posinf=0, neginf=0)
-        measured = measure(scorer, lambda n, shape: _speckled(_repeated(sample, shape), n), align, halo is None)
-        is_function = isinstance(session.cascade.stages[stage.index].model, Function)
-        finding = _finding(own, measured, halo, align, is_function)
-        if measured is not None and not is_function:
-            _check_range(scorer, sample, finding.context, stage.threshold)
-        return finding
-
-
-def probe_again(session: Session, plan: StagePlan, finding: Finding, witness: Witness, beside: list[int]) -> Finding:
-    """Tests on a real block with foreground. The halo grows if it was measured, and measured too small."""
-    if plan.bound.finds_boxes:
-        return _boxes_again(session, plan, finding, witness.block)
-    again = _on_real_voxels(session, plan, finding, witness)
-    if again.context != finding.context or again.is_global or plan.bound.halo is not None or finding.context.tile:
-        return again
-    reach = max((_seam(session, plan, witness.block, other) for other in beside), default=0)
-    halo = tuple(2 * (n + reach) for n in finding.context.halo or ())
-    return dataclasses.replace(again, context=dataclasses.replace(again.context, halo=halo)) if reach else again
-
-
-def _seam(session: Session, plan: StagePlan, block: int, other: int) -> int:
-    """How far from the border of two blocks their foreground differs from that of one call on both; 0 if nowhere.
-
-    Only this shows a reach that depends on the objects. It reads no voxel that the stage has not.
-    """
-    grid, pair = plan.tiling.blocks, np.array(sorted([block, other]))
-    lo, hi = grid.bounds(pair)
-    both, axis = Box.between(lo[0], hi[1]), int(np.argmax(lo[1] - lo[0]))
-    found = np.zeros((2, *both.shape), bool)
-    with session.scorer(plan.bound) as scorer:
-        detection = detection_for(session, plan, scorer)
-        for into, scores in zip(found, (detection.scores([pair]), detection.together(pair, both)), strict=True):
-            for core, values in scores:
-                into[core.within(both)] = values.reshape(core.shape) > plan.bound.threshold
-    places = np.nonzero(found[0] != found[1])[axis] + both.lo[axis] + 0.5
-    return math.ceil(float(np.abs(places - lo[1, axis]).max(initial=0)))
-
-
-def _on_real_voxels(session: Session, plan: StagePlan, finding: Finding, witness: Witness) -> Finding:
-    stage, context = plan.bound, finding.context
-    with session.scorer(stage) as scorer:
-        slab = next(Reader(session, plan).slabs([np.array([witness.block])]))
-        centre = stage.raster.points(np.array([(witness.start + witness.stop) // 2]))[0] - slab.box.lo
-        sample = slab.voxels[:, *centre[: -context.ndim]]
-
-        def make(variant: int, shape: Shape) -> Array:
-            # The tilings part in the middle of the patch: first through the object, then further and further aside.
-            aside = variant * max((witness.stop - witness.start) // 4, 1)
-            return _repeated(sample, shape, np.array(shape) // 2 - centre[-context.ndim :] + aside)
-
-        align = _given(stage.align, context.ndim) if finding.untried else context.align
-        measured = measure(scorer, make, align, stage.halo is None)
-    if measured is None:
-        return finding
-    given = context.halo if stage.halo is not None or context.tile else None
-    again = _finding(context, measured, given, align, True)
-    needed = [0 if reach.errors is None else len(reach.errors) for reach in measured.reaches]
-    if given is None and again.context.align == context.align and np.less_equal(needed, context.halo or 0).all():
-        return dataclasses.replace(finding, is_global=finding.is_global or again.is_global)
-    halo = tuple(map(max, again.context.halo or (), context.halo or ()))
-    seam_error = max(again.seam_error or 0.0, finding.seam_error or 0.0)
-    return dataclasses.replace(again, context=dataclasses.replace(again.context, halo=halo), seam_error=seam_error)
+            finding = _for_boxes(own, halo, align, stated_grid)
+            if finding.untried and not stated_grid:
+                sample = _sample(session, stage, first, region, own.ndim)
+                patterns = Patterns(scorer, sample, finding.context.align or (), stage.threshold)
+                if patterns.boxes_need_whole(min(_tested_halo(finding), _BOX_HALO[own.ndim])):
+                    finding = as_global(finding, session, stage, scorer, sample)
+        elif own.halo is not None and own.align is not None:
+            finding = _built_in(own, halo, align)
+        else:
+            finding = _measured(session, stage, scorer, _sample(session, stage, first, region, own.ndim), stated_grid)
+        return dataclasses.replace(finding, notes=scorer.notes)
 
 
 def try_block(session: Session, plan: StagePlan) -> None:
@@ -153,57 +60,150 @@ def try_block(session: Session, plan: StagePlan) -> None:
         detection_for(session, plan, scorer, InputError).runs([plan.tiling.blocks.ids(np.array([plan.home.lo]))])
 
 
-def _given(values: Shape | None, ndim: int) -> Shape | None:
+def own_axes(values: Shape | None, ndim: int) -> Shape | None:
     """The entries for the scorer's own axes. It runs plane by plane on the others, which need nothing."""
     return None if values is None else values[-ndim:]
+
+
+def _sample(session: Session, stage: Bound, first: Bound, region: Box | None, ndim: int) -> Array:
+    """A few of the stage's voxels from the middle of the region, with shape (channels, *ndim axes)."""
+    base = session.image.levels[0]
+    area = map_box(region or Box.of(base.shape), base, first.level)
+    centre = np.add(area.lo, area.hi) // 2
+    half = [0] * (len(centre) - ndim) + [_SAMPLE_SIDE // 2] * ndim
+    box = Box.between(centre, centre + 1).grow(half).meet(area)
+    where = f"stage {first.index}, near {box.describe(session.image.axes)} of level {first.level_index}"
+    sample = retried(lambda: session.source(first).read(box, stage.channels), lambda: f"{where}: reading failed")
+    return np.nan_to_num(sample.reshape(len(sample), *box.shape[-ndim:]), posinf=0, neginf=0)
 
 
 def _built_in(own: Context, halo: Shape | None, align: Shape | None) -> Finding:
     if halo is not None and np.less(halo, own.halo or 0).any():
         raise InputError(f"halo is {list(halo)}, but this detector needs {list(own.halo or ())}. Leave the halo out.")
     align = tuple(np.lcm(own.align or 1, align or 1).tolist())
-    return Finding(dataclasses.replace(own, halo=halo or own.halo, align=align))
+    # A built-in network with a fixed tile is run on the grid that its authors state.
+    return Finding(dataclasses.replace(own, halo=halo or own.halo, align=align), stated_grid=own.tile is not None)
 
 
-def _for_boxes(own: Context, halo: Shape | None, align: Shape | None) -> Finding:
+def _for_boxes(own: Context, halo: Shape | None, align: Shape | None, stated_grid: bool) -> Finding:
     """Made-up patches hold no cells, so a halo is first assumed, and tested once real boxes are found."""
     used = halo or own.halo or (_BOX_HALO[own.ndim],) * own.ndim
+    if own.halo is not None and not stated_grid:
+        used = tuple(map(max, used, own.halo))
     align = tuple(np.lcm(own.align or (1,) * own.ndim, align or 1).tolist())
     doubtful = own.halo is None or bool(np.less(used, own.halo).any())
-    return Finding(dataclasses.replace(own, halo=used, align=align), doubtful=doubtful, untried=own.halo is None)
+    context = dataclasses.replace(own, halo=used, align=align)
+    return Finding(context, doubtful=doubtful, untried=own.halo is None, stated_grid=stated_grid)
 
 
-def _boxes_again(session: Session, plan: StagePlan, finding: Finding, block: int) -> Finding:
-    from cascade_dask.runtime.detect_boxes import BoxDetection
-
-    with session.scorer(plan.bound) as scorer:
-        halo, lost = BoxDetection(session, plan, scorer).needed_halo(block)
-    if plan.bound.halo is not None:
-        return dataclasses.replace(finding, seam_error=lost)
-    return Finding(dataclasses.replace(finding.context, halo=halo[-finding.context.ndim :]), 0.0)
-
-
-def _finding(own: Context, measured: Measured | None, halo: Shape | None, align: Shape | None, pad: bool) -> Finding:
+def _measured(session: Session, stage: Bound, scorer: Scorer, sample: Array, stated_grid: bool) -> Finding:
+    """The finding for a user's own function or network: from tilings of noise, and then from patterns."""
+    own = scorer.context
+    halo, align = own_axes(stage.halo, own.ndim), own_axes(stage.align, own.ndim)
+    measured = measure(scorer, lambda n, shape: _speckled(repeated(sample, shape), n), align, not stated_grid)
     if measured is None:
         context = dataclasses.replace(own, halo=halo or (0,) * own.ndim, align=align or (1,) * own.ndim)
-        return Finding(context, doubtful=True, untried=True)
+        return Finding(context, doubtful=True, untried=True, stated_grid=stated_grid)
+    is_function = isinstance(session.cascade.stages[stage.index].model, Function)
+    finding = finding_of(own, measured, halo, stated_grid, is_function)
+    if not is_function:
+        _check_range(scorer, sample, finding.context, stage.threshold)
+    if not (finding.is_global or finding.seam_error or own.tile):
+        patterns = Patterns(scorer, sample, finding.context.align or (), stage.threshold)
+        finding = _on_patterns(finding, stage, patterns, is_function)
+    return as_global(finding, session, stage, scorer, sample) if finding.is_global else finding
+
+
+def finding_of(own: Context, measured: Measured, halo: Shape | None, stated_grid: bool, is_function: bool) -> Finding:
+    """A given `halo` is kept where it is enough, and on a stated grid in any case."""
+    lengths = [0 if reach.errors is None else len(reach.errors) for reach in measured.reaches]
     halos, seam_error = [], 0.0
-    for axis, (stride, errors) in enumerate(measured.reaches):
-        if errors is None:
-            # A fixed tile has no room to spare.
-            halos.append(halo[axis] if halo else 0 if own.tile else _GLOBAL_HALO)
-        elif halo:
-            halos.append(halo[axis])
-            seam_error = max(seam_error, float(errors[-(-halo[axis] // stride) * stride :].max(initial=0)))
-        elif measured.smooth:
-            halos.append(len(errors) + (len(errors) // 4 if pad else 0))
-        else:
+    for axis, ((stride, errors), length) in enumerate(zip(measured.reaches, lengths, strict=True)):
+        given = None if halo is None else halo[axis]
+        beyond = np.empty(0) if errors is None or given is None else errors[-(-given // stride) * stride :]
+        if given is not None and (stated_grid or not len(beyond)):
+            halos.append(given)
+            seam_error = max(seam_error, float(beyond.max(initial=0)))
+        elif not length and (measured.smooth or not any(lengths)):
+            halos.append(0)
+        elif not measured.smooth:
             # The faintest taps of a filter seldom flip a yes or a no.
-            halos.append(2 * len(errors) + 2 if any(r.errors is None or len(r.errors) for r in measured.reaches) else 0)
+            halos.append(2 * length + 2)
+        else:
+            halos.append(length + max(length // 4, 1) if is_function else length)
     context = dataclasses.replace(own, halo=tuple(halos), align=tuple(reach.align for reach in measured.reaches))
     is_global = any(reach.errors is None for reach in measured.reaches)
-    doubtful = not is_global and (not measured.smooth or (pad and not any(halos)))
-    return Finding(context, None if is_global else seam_error, measured.spread, is_global, doubtful)
+    # Scores of a few values can hide a seam, so that seeing none shows nothing.
+    is_shown = not is_global and (measured.smooth or seam_error > 0)
+    is_spare = [not used or used > length for used, length in zip(halos, lengths, strict=True)]
+    return Finding(
+        context,
+        seam_error if is_shown else None,
+        measured.spread,
+        is_global=is_global,
+        doubtful=not measured.smooth or (is_function and not any(lengths)),
+        stated_grid=stated_grid,
+        has_spare_halo=is_function and not stated_grid and any(halos) and all(is_spare),
+    )
+
+
+def _on_patterns(finding: Finding, stage: Bound, patterns: Patterns, is_function: bool) -> Finding:
+    halo = _tested_halo(finding)
+    # Extreme voxels show fainter taps than noise does, so only a change far past the halo means that it is global.
+    if patterns.sees_far_extremes(2 * halo + _SAMPLE_SIDE):
+        return dataclasses.replace(finding, is_global=True)
+    if not is_function:
+        return finding
+    finding, responded = past_objects(finding, stage, patterns, patterns.made_up_palettes())
+    return finding if responded else dataclasses.replace(finding, seam_error=None)
+
+
+def _tested_halo(finding: Finding) -> int:
+    """The halo on the last axis, along which patterns are cut. A longer one would hold where this one does."""
+    return min((finding.context.halo or (0,))[-1], 2 * LONGEST_HALO[finding.context.ndim])
+
+
+def past_objects(
+    finding: Finding, stage: Bound, patterns: Patterns, palettes: Sequence[Palette], body_voxels: int = 0
+) -> tuple[Finding, bool]:
+    """`finding` with a halo at which combs leave no seam, or as global; and whether the detector responded to them.
+
+    Dropping small objects reaches as far as the longest that is dropped. Filling holes reaches without end.
+    """
+    context, first = finding.context, _tested_halo(finding)
+    halo = first
+    while (outcome := patterns.try_combs(palettes, halo, body_voxels)).has_seam:
+        halo = 2 ** max(halo.bit_length(), 2)
+        # One block is exact, where a much longer halo is only another guess.
+        is_far = halo > 4 * max(first, 1) and finding.fits_whole(stage)
+        if finding.stated_grid or is_far or halo > LONGEST_HALO[context.ndim]:
+            return dataclasses.replace(finding, is_global=True), True
+    if halo == first:
+        return finding, outcome.responded
+    # A reach that changes with the objects can be mistaken for a stride, and filling one would change their sizes.
+    align = (1,) * context.ndim if takes_any_size(patterns.scorer, patterns.sample) else context.align
+    grown = finding.with_context(halo=tuple(max(n, halo + 1) for n in context.halo or ()), align=align)
+    return dataclasses.replace(grown, seam_error=None, doubtful=True, has_spare_halo=True), outcome.responded
+
+
+def as_global(finding: Finding, session: Session, stage: Bound, scorer: Scorer, sample: Array) -> Finding:
+    """`finding` for a detector that no halo satisfies. Without a stated grid it is to see the level as it is."""
+    finding = dataclasses.replace(finding, is_global=True, seam_error=None, doubtful=False, has_spare_halo=False)
+    if finding.stated_grid:
+        return finding
+    context = finding.context
+    finding = finding.with_context(halo=(0,) * context.ndim)
+    if context.tile is not None:
+        return finding
+    if stage.align is None and takes_any_size(scorer, sample):
+        finding = finding.with_context(align=(1,) * context.ndim)
+    if isinstance(session.cascade.stages[stage.index].model, Function):
+        return finding
+    from cascade_dask.detectors.torch_shapes import largest_input
+
+    voxels = repeated(sample, (2 * _SAMPLE_SIDE,) * context.ndim)
+    largest = largest_input(lambda: whole_scores(scorer, voxels, context.align or ()), voxels[0].size)
+    return dataclasses.replace(finding, largest_call=largest)
 
 
 def _check_range(scorer: Scorer, sample: Array, context: Context, threshold: float) -> None:
@@ -211,19 +211,11 @@ def _check_range(scorer: Scorer, sample: Array, context: Context, threshold: flo
         np.subtract(context.tile, np.multiply(context.trim or 0, 2)) if context.tile else [_SAMPLE_SIDE] * context.ndim
     )
     try:
-        whole_scores(scorer, _repeated(sample, tuple(size)), context.align or (), threshold)
+        whole_scores(scorer, repeated(sample, tuple(size)), context.align or (), threshold)
     except InputError:
         raise
     except Exception:
         return  # Too small a patch for this network; the first real block is checked like any other.
-
-
-def _repeated(sample: Array, shape: Shape, shift: Any = 0) -> Array:
-    """`sample`, moved by `shift`, and mirrored again and again to fill `shape`."""
-    for axis, (length, move) in enumerate(zip(shape, np.broadcast_to(shift, len(shape)), strict=True), start=1):
-        period = np.r_[: sample.shape[axis], sample.shape[axis] - 1 : -1 : -1]
-        sample = sample.take(period[(np.arange(length) - move) % len(period)], axis)
-    return sample
 
 
 def _speckled(voxels: Array, variant: int) -> Array:

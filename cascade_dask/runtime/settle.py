@@ -1,44 +1,82 @@
-"""Scans a stage, and again with a larger halo if its real objects show that the measured one was too small."""
+"""Scans a stage, and again if its real objects show that the halo was too small."""
 
+import dataclasses
 from collections.abc import Callable
 
-from cascade_dask.errors import InputError
+import numpy as np
+
+from cascade_dask.detectors import Function
+from cascade_dask.geometry import Box, Ints
+from cascade_dask.planning.hints import shuffled
 from cascade_dask.planning.layout import StagePlan
-from cascade_dask.runtime.doubts import doubt
+from cascade_dask.runtime.faces import blocks_at
+from cascade_dask.runtime.finding import Finding
 from cascade_dask.runtime.preflight import Preflight
-from cascade_dask.runtime.probe import probe_again
+from cascade_dask.runtime.retest import retest
 from cascade_dask.runtime.stage import Scanned
 
-_HALO_ROUNDS = 5
+_DISPUTES_TRIED = 16
+
+
+class BlocksChanged(Exception):
+    """A stage needs other blocks than were planned. What all stages have done is void, and the run starts again."""
 
 
 def scan_until_settled(
     preflight: Preflight, index: int, scan: Callable[[StagePlan], Scanned], save_findings: Callable[[], None]
 ) -> Scanned:
-    """The scan of stage `index` whose halo holds. `scan` runs a plan's blocks, or resumes them."""
-    scanned = _settled(preflight, index, scan, save_findings)
-    if not scanned.plan.is_gate and (text := doubt(preflight.cascade.stages[index], scanned.plan, scanned.fullest)):
-        preflight.tell(text)
-    return scanned
+    """The scan of stage `index` whose halo holds. `scan` runs a plan's blocks, or resumes them.
 
-
-def _settled(
-    preflight: Preflight, index: int, scan: Callable[[StagePlan], Scanned], save_findings: Callable[[], None]
-) -> Scanned:
-    for _ in range(_HALO_ROUNDS):
-        scanned = scan(preflight.plans[index])
-        finding, fullest = preflight.findings[index], scanned.fullest
-        if not (finding.doubtful and fullest and fullest.voxels):
-            return scanned
-        preflight.findings[index] = scanned.pool.call(
-            probe_again, scanned.plan, finding, fullest, scanned.beside(fullest.block), gpu=scanned.gpu
-        )
+    Each further round has a longer halo, and past a limit the stage runs as one block or is refused.
+    """
+    while True:
+        plan = preflight.plans[index]
+        scanned = scan(plan)
+        preflight.findings[index] = _retested(preflight, scanned)
+        settled = preflight.plans[index]
         preflight.warn()
-        if preflight.findings[index].context == finding.context:
+        if settled.tiling != plan.tiling:
+            raise BlocksChanged
+        if settled.window == plan.window:
             return scanned
         scanned.journal.folder.remove(scanned.journal.name)
         save_findings()
-    raise InputError(
-        f"stage {index}: the detector reaches further each time it is measured, as filling holes or "
-        "removing small objects can. Give a halo as large as the largest object."
-    )
+
+
+def _retested(preflight: Preflight, scanned: Scanned) -> Finding:
+    plan, fullest = scanned.plan, scanned.fullest
+    finding = preflight.findings[plan.bound.index]
+    is_function = isinstance(preflight.cascade.stages[plan.bound.index].model, Function)
+    if not (is_function or finding.doubtful or finding.is_global):
+        return finding
+    if not plan.has_seams:
+        return dataclasses.replace(finding, seam_error=0.0)
+    if fullest is None or (finding.stated_grid and not plan.bound.finds_boxes):
+        return finding
+    pairs = _disputed(scanned)
+    if finding.doubtful and fullest.voxels:
+        pairs = np.concatenate([pairs, _ran(scanned, _around(plan, fullest.block))])
+    work = len(scanned.examined) * Box.of(plan.tiling.blocks.cell).size
+    return scanned.pool.call(retest, plan, finding, fullest, pairs, work, gpu=scanned.gpu)
+
+
+def _disputed(scanned: Scanned) -> Ints:
+    """Some of the pairs of neighbours that found different foreground on their common face."""
+    faces, _ = scanned.hints.faces.T
+    pairs = blocks_at(scanned.plan.tiling.blocks, faces[np.argsort(shuffled(faces))])
+    return _ran(scanned, pairs)[:_DISPUTES_TRIED]
+
+
+def _around(plan: StagePlan, block: int) -> Ints:
+    """The pairs of `block` and each block that shares a face with it, the lower one first."""
+    grid = plan.tiling.blocks
+    steps = np.eye(len(grid.shape), dtype=np.int64)[-plan.window.ndim :]
+    near = grid.indices(np.array([block])) + np.vstack([steps, -steps])
+    others = grid.ids(near[Box.of(grid.shape).holds(near)])
+    return np.stack([np.minimum(others, block), np.maximum(others, block)], axis=1)
+
+
+def _ran(scanned: Scanned, pairs: Ints) -> Ints:
+    """The pairs on both of whose blocks the detector has run."""
+    ran = (scanned.examined - scanned.filled).holds(pairs.ravel())
+    return np.asarray(pairs[ran.reshape(-1, 2).all(axis=1)])

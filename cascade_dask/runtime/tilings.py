@@ -94,12 +94,42 @@ def _measure(scorer: Scorer, make: Callable[[Shape], Array], align: Shape | None
     return Measured([p.reaches[0] for p in parts], max(p.spread for p in parts), all(p.smooth for p in parts))
 
 
-def _scores(scorer: Scorer, voxels: Array, align: Shape | None) -> Array:
+def finite_scores(scorer: Scorer, voxels: Array, align: Shape | None) -> Array:
+    """As `whole_scores`, in floating point. Raises FloatingPointError if any is not finite."""
     with np.errstate(all="ignore"):
         scores = whole_scores(scorer, voxels, align or (1,) * (voxels.ndim - 1))
     if not np.isfinite(scores).all():
         raise FloatingPointError
     return scores if scores.dtype.kind == "f" else scores.astype(np.float64)
+
+
+def tolerance(scores: Array) -> float:
+    """The largest change in floating-point `scores` that is put down to rounding."""
+    return max(_NOISE * float(np.ptp(scores)), _rounding(scores))
+
+
+def _rounding(scores: Array) -> float:
+    return 8 * float(np.finfo(scores.dtype).eps) * float(np.abs(scores).max())
+
+
+def repeated(sample: Array, shape: Shape, shift: Any = 0) -> Array:
+    """`sample`, moved by `shift`, and mirrored again and again to fill `shape`."""
+    for axis, (length, move) in enumerate(zip(shape, np.broadcast_to(shift, len(shape)), strict=True), start=1):
+        period = np.r_[: sample.shape[axis], sample.shape[axis] - 1 : -1 : -1]
+        sample = sample.take(period[(np.arange(length) - move) % len(period)], axis)
+    return sample
+
+
+def takes_any_size(scorer: Scorer, sample: Array) -> bool:
+    """Whether the scorer works on inputs that fill no stride."""
+    ndim = scorer.context.ndim
+    side = _WIDTHS[0] if ndim == 3 else _WIDTHS[1]
+    try:
+        for more in (1, 2, 3):
+            whole_scores(scorer, repeated(sample, (side + more,) * ndim), (1,) * ndim)
+    except Exception:
+        return False
+    return True
 
 
 def _summary(reaches: list[Reach], scores: Array) -> Measured:
@@ -120,7 +150,7 @@ def _swamped(scorer: Scorer, voxels: Array, whole: Array, kept: tuple[slice, ...
         swamped = np.full_like(voxels, extreme)
         swamped[:, *kept] = voxels[:, *kept]
         with suppress(Exception):
-            changed |= _scores(scorer, swamped, align)[kept] != whole[kept]
+            changed |= finite_scores(scorer, swamped, align)[kept] != whole[kept]
     return changed
 
 
@@ -129,11 +159,11 @@ def _pointwise(scorer: Scorer, make: Callable[[Shape], Array], align: Shape | No
     ndim = scorer.context.ndim
     steps = align or (1,) * ndim
     voxels = make(tuple(-(-(32 if ndim == 3 else 96) // step) * step for step in steps))
-    whole = _scores(scorer, voxels, align)
+    whole = finite_scores(scorer, voxels, align)
     found = _summary([Reach(step, np.empty(0)) for step in steps], whole)
     cuts = [(n // 2 - 3) // step * step or step for n, step in zip(whole.shape, steps, strict=True)]
     corners = tuple(slice(cut, None) for cut in cuts), tuple(map(slice, cuts))
-    if not all(np.array_equal(_scores(scorer, voxels[:, *corner], align), whole[corner]) for corner in corners):
+    if not all(np.array_equal(finite_scores(scorer, voxels[:, *corner], align), whole[corner]) for corner in corners):
         return None
     return found if found.smooth or not _swamped(scorer, voxels, whole, corners[0], align).any() else None
 
@@ -179,19 +209,18 @@ class _Axis:
         found = _summary([], self.whole)
         errors = self._errors(self.safe)
         far = max(len(errors) // 8, 1)
-        rounding = 8 * float(np.finfo(self.whole.dtype).eps) * float(np.abs(self.whole).max())
-        tolerance = max(_NOISE * found.spread, rounding)
+        rounding, allowed = _rounding(self.whole), tolerance(self.whole)
         noise = errors[-far:].max()
         reach = int(np.flatnonzero(errors > max(4 * noise, rounding / 2)).max(initial=-1)) + 1
         if not found.smooth and not self.is_tile:
             reach = max(reach, self._swamped_reach())
-        is_local = noise <= tolerance and reach <= len(errors) - far
+        is_local = noise <= allowed and reach <= len(errors) - far
         stride = self.align[self.axis] if self.align else self.safe
         for candidate in (n for n in self.strides if self.align is None and self.safe % n == 0):
             with suppress(Exception):
                 shifted = self._errors(candidate if self.is_tile else self.safe - candidate)
                 beyond = shifted[min(2 * reach + candidate + 2, len(shifted) - far) :]
-                if not is_local or beyond.max() <= max(8 * noise, tolerance):
+                if not is_local or beyond.max() <= max(8 * noise, allowed):
                     stride = candidate
                     break
         return found._replace(reaches=[Reach(stride, errors[:reach] if is_local else None)])
@@ -200,7 +229,7 @@ class _Axis:
         return (*[slice(None)] * self.axis, slice(lo, hi))
 
     def _scores(self, lo: int, hi: int) -> Array:
-        return _scores(self.scorer, self.voxels[:, *self._span(lo, hi)], self.align)
+        return finite_scores(self.scorer, self.voxels[:, *self._span(lo, hi)], self.align)
 
     def _profile(self, values: Array) -> Array:
         return np.asarray(np.moveaxis(values, self.axis, 0).reshape(values.shape[self.axis], -1).max(axis=1))
