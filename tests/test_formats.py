@@ -302,6 +302,17 @@ def test_missing_planes_are_refused_unless_they_are_meant(tmp_path, depths, mess
     np.testing.assert_array_equal(cd.open_image(tmp_path, series="z*.tif with gaps")[0], SCENE[: len(depths)])
 
 
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("a_ch{}", 'channels.*"cyx"'), ("T{}", 'times.*"tyx"'), ("img_channel000_position00{}_z000", "positions.*cohort")],
+)
+def test_files_that_count_something_else_are_not_stacked_as_depth(tmp_path, name, message):
+    _planes(tmp_path, [f"{name.format(number)}.tif" for number in range(3)])
+    with pytest.raises(InputError, match=message):
+        cd.open_image(tmp_path)
+    np.testing.assert_array_equal(cd.open_image(tmp_path, axes="zyx")[0], SCENE[:3])
+
+
 def test_an_unlike_plane_is_an_error(tmp_path):
     _planes(tmp_path, ["1.tif", "2.tif", "3.tif", "4.tif"])
     tifffile.imwrite(tmp_path / "3.tif", SCENE[2, 1:])

@@ -72,6 +72,27 @@ def test_a_palette_gives_colours_to_an_image_and_indices_to_labels(tmp_path, suf
     np.testing.assert_array_equal(open_marked(tmp_path)[0], [INDICES, INDICES])
 
 
+@pytest.mark.parametrize("suffix", ["tif", "png"])
+@pytest.mark.parametrize("paint", [(255, 255, 255), (200, 0, 0)])
+def test_marks_whose_background_is_not_index_0_are_read_by_colour(tmp_path, suffix, paint):
+    is_marked = INDICES > 200
+    picture = Image.fromarray(np.where(is_marked, 0, 1).astype(np.uint8))
+    picture.putpalette([*paint, 0, 0, 0])
+    picture.save(path := tmp_path / f"a.{suffix}")
+    np.testing.assert_array_equal(np.reshape(np.asarray(open_marked(path)[0]), (-1, 40, 50))[0] > 0, is_marked)
+    picture.putpalette([*paint, 0, 0, 255])
+    picture.save(path)
+    np.testing.assert_array_equal(open_marked(path)[0], picture)
+
+
+@pytest.mark.parametrize("palette", [[0, 0, 0, 255, 255, 255], [0, 0, 0, 200, 0, 0]])
+def test_black_marks_on_a_transparent_entry_keep_their_alpha(tmp_path, palette):
+    picture = Image.fromarray((INDICES <= 200).astype(np.uint8))
+    picture.putpalette(palette)
+    picture.save(tmp_path / "a.png", transparency=1)
+    np.testing.assert_array_equal(open_marked(tmp_path / "a.png")[0][3] > 0, INDICES > 200)
+
+
 def test_imagej_s_display_table_is_no_palette(tmp_path):
     green = np.outer([0, 257, 0], np.arange(256)).astype(np.uint16)
     tifffile.imwrite(tmp_path / "green.tif", INDICES, imagej=True, colormap=green)

@@ -136,6 +136,8 @@ def _require_planes(layout: Layout, letters: str, channels: Sequence[int], time:
 
 def _letters(layout: Layout, axes: Any) -> str:
     shape = layout.levels[0].array.shape
+    if axes is None and layout.doubt:
+        raise InputError(layout.doubt)
     if axes is None and layout.axes is None:
         if len(shape) > 5:
             raise InputError(f"{layout.location} has shape {shape}, but can have five axes at most: t, c, z, y, x")

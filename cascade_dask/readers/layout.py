@@ -46,6 +46,7 @@ class Layout:
 
     `paths` are the files, folders or URLs that the voxels are read from. None stands for `location` alone.
     `sizes_um` is level 0's voxel size by the axis' name, for formats that state it apart from the stored axes.
+    `doubt` says why `axes` cannot be relied on, so that the user must give them.
     """
 
     location: str
@@ -56,6 +57,7 @@ class Layout:
     paths: tuple[str, ...] | None = None
     sizes_um: Mapping[str, float] = field(default_factory=dict)
     missing: Missing | None = None
+    doubt: str | None = None
 
     @property
     def all_paths(self) -> tuple[str, ...]:

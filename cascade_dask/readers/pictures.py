@@ -40,15 +40,32 @@ def decode_picture(data: bytes) -> Array:
     return imagecodecs.jpeg8_decode(data) if data.startswith(_JPEG) else imagecodecs.jpeg2k_decode(data)
 
 
+def background_is_elsewhere(is_blank: Array, used: Array) -> bool:
+    """Whether a palette's background is one of the `used` indices other than 0. `is_blank` has a flag an entry.
+
+    Tools that reduce a picture to a palette number its colours in any order, so those indices name nothing.
+    """
+    return bool(not is_blank[0] and is_blank[used].any())
+
+
 def _palette_values(data: bytes) -> Array | None:
-    """The indices of a PNG with a palette of colours, or its values if they are all grey. None if it has no palette."""
+    """The marks in a PNG with a palette: its indices, or its grey values. None if only its colours tell them."""
     from PIL.PngImagePlugin import PngImageFile
 
     with PngImageFile(io.BytesIO(data)) as picture:
         if picture.mode != "P":
             return None
-        indices, palette = np.asarray(picture), np.reshape(picture.getpalette() or (), (-1, 3)).astype(np.uint8)
-    return indices if np.ptp(palette, axis=1).any() else palette[indices, 0]
+        indices = np.asarray(picture)
+        picture.apply_transparency()
+        palette = np.reshape(picture.getpalette("RGBA") or (), (-1, 4)).astype(np.uint8)
+    colours, is_clear, used = palette[:, :3], palette[:, 3] == 0, np.unique(indices)
+    is_layer = is_clear[used].any()
+    if not np.ptp(colours, axis=1).any():
+        # ImageJ shows its masks through a table that runs from white to black.
+        if np.array_equal(colours[::-1, 0], np.arange(256)):
+            return indices
+        return None if is_layer else colours[indices, 0]
+    return None if background_is_elsewhere(is_clear if is_layer else colours.max(axis=1) == 0, used) else indices
 
 
 def _decoded(location: Location, marked: bool) -> Array:

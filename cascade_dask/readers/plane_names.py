@@ -12,6 +12,11 @@ import numpy as np
 _NUMBER = re.compile(r"([-+]?[0-9]+(?:\.[0-9]+)?)")
 # Depths that were rounded for the names, such as 0, 2, 5, 7, have steps that differ by this much. A gap doubles one.
 _UNEVEN_STEPS = 1.5 + 1e-6
+_NOT_DEPTHS = {
+    "channels": "c|ch|chan|channel",
+    "times": "t|time",
+    "stage positions": "pos|position|site|tile|field|fov|well",
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,14 @@ def find_stacks(names: Iterable[str]) -> dict[str, Stack]:
         found.sort()
         stacks[pattern] = Stack([name for _, name in found], [numbers for numbers, _ in found])
     return stacks
+
+
+def counted(pattern: str) -> str | None:
+    """What the stars of a run's name count, if the words before them all say that it is not depth."""
+    for what, words in _NOT_DEPTHS.items():
+        if 0 < pattern.count("*") == len(re.findall(rf"(?<![a-z])(?:{words})[-_ ]?\*", pattern.lower())):
+            return what
+    return None
 
 
 def _split(stems: list[str]) -> tuple[list[str], list[Sequence[str]]]:

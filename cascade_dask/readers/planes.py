@@ -16,7 +16,7 @@ from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
 from cascade_dask.image import Array
 from cascade_dask.readers.layout import Layout, Series, StoredLevel, pick_series
-from cascade_dask.readers.plane_names import Stack, find_stacks
+from cascade_dask.readers.plane_names import Stack, counted, find_stacks
 from cascade_dask.readers.storage import Location, each
 from cascade_dask.readers.stored import ChunkCache, Chunked, Stored
 
@@ -107,7 +107,21 @@ def open_planes(folder: Location, names: list[str], series: Series, marked: bool
     dtype = array.dtype.newbyteorder("=")
     stack = Planes((len(chosen), *array.shape), dtype, (1, *array.chunks), array.fill, folder, chosen, marked)
     paths = folder.with_outside(chosen)
-    return Layout(str(folder), [StoredLevel(stack)], f"z{first.axes}", paths=paths, sizes_um=sizes)
+    doubt = _doubt(folder, chosen, first.axes)
+    return Layout(str(folder), [StoredLevel(stack)], f"z{first.axes}", paths=paths, sizes_um=sizes, doubt=doubt)
+
+
+def _doubt(folder: Location, names: list[str], plane_axes: str) -> str | None:
+    """Why these files may be no stack in z, in which objects that lie over each other are joined."""
+    pattern, *others = find_stacks(names)
+    if len(names) == 1 or others or not (what := counted(pattern)):
+        return None
+    remedy = {"channels": f'Give axes (--axes) "c{plane_axes}"', "times": f'Give axes (--axes) "t{plane_axes}"'}
+    return (
+        f"{folder} holds {pattern}, whose numbers count {what} and not depth. "
+        f"{remedy.get(what, 'Give the files as a cohort')}, or, if they are planes after all, "
+        f'axes "z{plane_axes}".'
+    )
 
 
 def _chosen(folder: Location, names: list[str], series: Series) -> list[str]:

@@ -19,12 +19,14 @@ from cascade_dask.readers import micro_manager, tiff_metadata
 from cascade_dask.readers.arrays import Sliced, uncompressed
 from cascade_dask.readers.layout import Layout, Missing, Series, StoredLevel, axis_letters, pick_series
 from cascade_dask.readers.ome_tiff import OmeMetadata
+from cascade_dask.readers.pictures import background_is_elsewhere
 from cascade_dask.readers.storage import Location, natural_order
 from cascade_dask.readers.stored import Stored
 from cascade_dask.readers.tiff_colours import palette_of, require_known_colours
 from cascade_dask.readers.tiff_segments import Segments, TiffSource, is_missing, require_whole
 
 _NOT_IMAGES = {"thumbnail", "label", "macro", "overview", "other"}
+_SURVEYED_ROWS = 512
 _FILE_SETS = ("ome", "mmstack", "ndtiff")
 """tifffile's kinds of series that list their planes, which may lie in several files."""
 
@@ -143,7 +145,9 @@ def _layout(source: TiffSource, file: Any, ome: OmeMetadata | None, series: Seri
     choice = choices[pick_series(location, [choice.name for choice in choices], series)]
     chosen = file.series[choice.series]
     _require_readable(location, file, chosen, ome)
-    palette = None if marked else palette_of(file, chosen)
+    palette = palette_of(file, chosen)
+    if marked and palette is not None and _indices_are_marks(_stored(source, choice, 0, chosen, None), palette):
+        palette = None
     arrays = [_stored(source, choice, level, item, palette) for level, item in enumerate(chosen.levels)]
     axes = "".join(choice.without_held(_axes(chosen)))
     letters = axis_letters(f"{axes}C" if palette is not None and palette.ndim == 2 else axes)
@@ -160,6 +164,16 @@ def _layout(source: TiffSource, file: Any, ome: OmeMetadata | None, series: Seri
         sizes_um=tiff_metadata.sizes_um(file, chosen, pixels),
         missing=_missing(location, choice, chosen, ome),
     )
+
+
+def _indices_are_marks(indices: Stored, palette: Array) -> bool:
+    is_black = palette.reshape(len(palette), -1).max(axis=1) == 0
+    if is_black[0] or not is_black.any():
+        return True
+    # Unused entries are black too, so only the pixels can tell.
+    piece = (*(1,) * (len(indices.shape) - 2), max(_SURVEYED_ROWS, indices.chunks[-2]), indices.shape[-1])
+    pieces = Box.of(indices.shape).tiles(piece)
+    return not any(background_is_elsewhere(is_black, np.unique(indices.read(box))) for box in pieces)
 
 
 def _require_readable(location: Location, file: Any, series: Any, ome: OmeMetadata | None) -> None:
