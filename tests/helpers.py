@@ -4,6 +4,7 @@ import contextlib
 import functools
 import http.server
 import io
+import itertools
 import os
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import time
 import types
 import urllib.request
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import zarr
@@ -43,14 +45,22 @@ def blobs(shape, seed=0, sigma=2.0, share=0.08):
     return np.clip(1000 + 300 * field, 0, None).astype(np.uint16)
 
 
+def box_mean(block):
+    """A detector with a halo of 1, whose whole numbers no rounding can move."""
+    return ndimage.correlate(block.astype(np.int64), np.ones((3,) * block.ndim, np.int64)) // 3**block.ndim
+
+
 def pyramid(array, factors, reduce=np.max):
     """`array`, then one level for each of `factors`, which are relative to it."""
     steps = [tuple(np.broadcast_to(factor, array.ndim).tolist()) for factor in factors]
     return [array, *(block_reduce(array, step, reduce).astype(array.dtype) for step in steps)]
 
 
-def write_ome(path, levels, chunks=16, scales=None, axes=None, version="0.5", unit="micrometer", **options):
-    """Write arrays as OME-Zarr with zarr-python. Entries of `levels` that are tuples become empty arrays."""
+def write_ome(path, levels, chunks=16, scales=None, axes=None, version="0.5", unit="micrometer", names=(), **options):
+    """Write arrays as OME-Zarr with zarr-python. Entries of `levels` that are tuples become empty arrays.
+
+    `names` are those of the channels.
+    """
     shapes = [level if isinstance(level, tuple) else level.shape for level in levels]
     axes = axes or "zyx"[-len(shapes[0]) :]
     scales = scales or [[round(a / b) for a, b in zip(shapes[0], shape, strict=True)] for shape in shapes]
@@ -62,11 +72,14 @@ def write_ome(path, levels, chunks=16, scales=None, axes=None, version="0.5", un
             for i, scale in enumerate(scales)
         ],
     }
+    omero = {"omero": {"channels": [{"label": name} for name in names]}} if names else {}
     if version == "0.5":
-        group = zarr.create_group(path, attributes={"ome": {"version": version, "multiscales": [multiscale]}})
+        attributes = {"ome": {"version": version, "multiscales": [multiscale], **omero}}
+        group = zarr.create_group(path, attributes=attributes)
         options["dimension_names"] = list(axes)
     else:
-        group = zarr.create_group(path, zarr_format=2, attributes={"multiscales": [{**multiscale, "version": version}]})
+        attributes = {"multiscales": [{**multiscale, "version": version}], **omero}
+        group = zarr.create_group(path, zarr_format=2, attributes=attributes)
         options["chunk_key_encoding"] = {"name": "v2", "separator": "/"}
     for index, (level, shape) in enumerate(zip(levels, shapes, strict=True)):
         chunk = tuple(np.broadcast_to(chunks, len(shape)).tolist())
@@ -76,6 +89,31 @@ def write_ome(path, levels, chunks=16, scales=None, axes=None, version="0.5", un
         if not isinstance(level, tuple):
             array[...] = level
     return Path(path)
+
+
+def interrupted(attempt, records):
+    """Call `attempt`, a run on workers in this process, and fail it once it has journalled `records` tasks.
+
+    The result is false if it finished with no more than those.
+    """
+    from cascade_dask.errors import RunError
+    from cascade_dask.results.journal import Journal
+
+    calls, write = itertools.count(), Journal.write_record
+
+    def write_some(*args):
+        if next(calls) >= records:
+            raise RunError("the power is cut")
+        write(*args)
+
+    try:
+        with mock.patch.object(Journal, "write_record", write_some):
+            attempt()
+    except RunError as error:
+        if "the power is cut" not in str(error):
+            raise
+        return True
+    return False
 
 
 def cli(*args, **options):

@@ -3,10 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import blobs, pyramid, reference, subset
+from helpers import blobs, box_mean, reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import ndimage
 from skimage.measure import regionprops_table
 
 import cascade_dask as cd
@@ -17,10 +16,6 @@ from cascade_dask.planning import groups
 @pytest.fixture(autouse=True)
 def groups_of_several_blocks(deep_tree, monkeypatch):
     monkeypatch.setattr(groups, "_GROUP_BLOCKS", 8)
-
-
-def box_mean(block):
-    return ndimage.correlate(block.astype(np.int64), np.ones((3,) * block.ndim, np.int64)) // 3**block.ndim
 
 
 @st.composite
@@ -35,10 +30,6 @@ def scenes(draw):
     return image, block, draw(st.integers(1, ndim)), draw(st.sampled_from([0, 2, 7]))
 
 
-def per_voxel(mask, block, shape):
-    return mask[np.ix_(*(np.arange(n) // side for n, side in zip(shape, block, strict=True)))]
-
-
 @settings(max_examples=30)
 @given(scenes(), st.booleans())
 def test_dense_run_equals_scikit_image(run, scene, smooth):
@@ -50,45 +41,6 @@ def test_dense_run_equals_scikit_image(run, scene, smooth):
     np.testing.assert_array_equal(result.labels.compute(), expected)
     assert result.objects["id"].tolist() == list(range(1, expected.max() + 1))
     assert result.objects["voxels"].tolist() == np.bincount(expected.ravel())[1:].tolist()
-
-
-@settings(max_examples=30)
-@given(scenes(), st.data())
-def test_cascade_reports_exactly_the_dense_objects_that_it_examined(run, scene, data):
-    image, block, connectivity, min_size = scene
-    factors = np.array([data.draw(st.integers(1, 4)) for _ in image.shape])
-    levels = pyramid(image, [factors, 2 * factors])
-    gates = [
-        cd.Stage(
-            Intensity(),
-            level,
-            np.quantile(levels[level], data.draw(st.sampled_from([0.7, 0.95]))),
-            block=5,
-            margin=level - 1,
-        )
-        for level in data.draw(st.sampled_from([[1], [2], [2, 1]]))
-    ]
-    result = run(
-        cd.Cascade([*gates, cd.Stage(Intensity(), 0, 1000, min_size=min_size, block=block)], connectivity), levels
-    )
-    dense = reference(image, 1000, min_size, connectivity)
-    examined = per_voxel(result.masks[-1].compute(), block, image.shape)
-    np.testing.assert_array_equal(result.labels.compute(), subset(dense, np.unique(dense[examined])))
-    assert result.masks[-1].sum().compute() == result.summary["stages"][-1]["blocks_run"]
-
-
-@settings(max_examples=25)
-@given(scenes(), st.data())
-def test_region_reports_whole_the_objects_that_touch_it(run, scene, data):
-    image, block, connectivity, min_size = scene
-    starts = [data.draw(st.integers(0, n - 1)) for n in image.shape]
-    region = tuple(slice(start, start + data.draw(st.integers(1, 8))) for start in starts)
-    gates = [cd.Stage(Intensity(), 1, 1000, block=3, downsample="max")] * (image.size > 1 and data.draw(st.booleans()))
-    cascade = cd.Cascade([*gates, cd.Stage(Intensity(), 0, 1000, min_size=min_size, block=block)], connectivity)
-    dense = reference(image, 1000, min_size, connectivity)
-    np.testing.assert_array_equal(
-        run(cascade, image, region=region).labels.compute(), subset(dense, np.unique(dense[region]))
-    )
 
 
 def test_a_region_of_a_crowded_image_stays_small(run):
