@@ -138,3 +138,30 @@ def test_a_run_that_has_lost_its_records_is_refused_and_still_opens(run, tmp_pat
     with pytest.raises(InputError, match="still opens"):
         run(STAGES, scene(), tmp_path / "out")
     assert cd.open_result(tmp_path / "out").count == 2
+
+
+@pytest.mark.parametrize("kind", ["tif", "zarr", "dask", "image", "url"])
+def test_a_changed_mask_is_noticed_and_a_rewritten_one_is_not(run, tmp_path, kind):
+    mask = np.zeros((200, 200), np.uint8)
+    mask[:100] = 1
+    with serve(tmp_path) as (url, _):
+
+        def stages():
+            path = written(kind if kind in ("tif", "dask") else "zarr", tmp_path, mask)
+            path = {"image": cd.open_image(path), "url": f"{url}/image.zarr"}.get(kind, path)
+            return [cd.Stage(cd.detectors.Mask(path), block=8), STAGES[1]]
+
+        first = run(stages(), scene())
+        assert run(stages(), scene(), first.path).count == 1
+        mask[152, 22] = 1
+        with pytest.raises(InputError, match="stage 0 detector content differs"):
+            run(stages(), scene(), first.path)
+
+
+def test_a_result_reopens_an_image_whose_axes_were_reordered(run, tmp_path):
+    np.save(tmp_path / "a.npy", scene()[:, :100])
+    result = run(STAGES, tmp_path / "a.npy", axes="xy", voxel_size={"y": 2, "x": 1})
+    summary = result.summary
+    summary["image"]["options"]["voxel_size"] = [2, 1]  # As format 1 may have it.
+    result.folder.write_json("summary.json", summary)
+    assert cd.open_result(result.path).open_image().levels[0].voxel_size == (2, 1)

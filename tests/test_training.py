@@ -214,5 +214,5 @@ def test_a_model_is_not_shown_its_markers_in_another_order(run, tmp_path):
         run([stage], swapped)
     found = run([dataclasses.replace(stage, channel=["CD3", "CD8"])], swapped).labels.compute() > 0
     assert (found == (second > 1000)).mean() > 0.97
-    with pytest.warns(cd.CascadeWarning, match="but is shown CD3, CD4"):
+    with pytest.raises(InputError, match="but is shown CD3, CD4"):
         run([stage], image(("CD3", "CD4"), first, second))

@@ -23,8 +23,8 @@ from cascade_dask.image import Array, Image
 from cascade_dask.planning.binding import NEAR, Bound
 from cascade_dask.planning.cascade import Cascade, Stage
 from cascade_dask.planning.layout import StagePlan
+from cascade_dask.runtime.finding import Finding
 from cascade_dask.runtime.preflight import Preflight
-from cascade_dask.runtime.probe import Finding
 
 _LEVELS = 4
 _MARGINS = (0, 1, 2, 4)

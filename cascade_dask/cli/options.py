@@ -68,7 +68,7 @@ class Opening:
     series: Annotated[str | None, Option(help="Which image of a file that holds several.")] = None
     voxel_size: Annotated[
         str | None,
-        Option(help="Level 0's, in micrometres, as in 5,2,2 for z, y, x; or every level's, with + between."),
+        Option(help="Level 0's, in micrometres, as in 5,2,2 or z=5,y=2,x=2; or every level's, with + between."),
     ] = None
     storage: Storage = None
 

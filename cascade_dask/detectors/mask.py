@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from cascade_dask import checks
-from cascade_dask.detectors.base import Context, Detector, Patch, Scorer, View, file_digest
+from cascade_dask.detectors.base import Context, Detector, Patch, Scorer, View
 from cascade_dask.detectors.mask_field import mask_level
 from cascade_dask.errors import InputError, redact
 from cascade_dask.geometry import Box, Level, map_bounds, reduce_spans
-from cascade_dask.image import Array, Image, array_digest, marks
+from cascade_dask.image import Array, Image, marks
+from cascade_dask.image.checksums import level_digest, values_digest
 
 _READ_VOXELS = 2**26
 
@@ -80,11 +81,16 @@ class Mask(Detector):
         }
 
     def fingerprint(self) -> str:
-        if isinstance(self.path, str):
-            return file_digest(self.path) if os.path.isfile(self.path) else ""
+        """That of a mask at a URL is left to whoever can open it."""
         if isinstance(self.path, Image):
-            return self.path.location + self.path.sources[0].digest()
-        return array_digest(self.path)
+            return self.path.location + level_digest(self.path)
+        if not isinstance(self.path, str):
+            return values_digest(self.path)
+        if "://" in self.path:
+            return ""
+        from cascade_dask.detectors.fingerprint.paths import content
+
+        return values_digest(np.array(content(Path(marks.labels_if_run(self.path)))))
 
 
 @dataclass(frozen=True)

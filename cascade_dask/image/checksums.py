@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from cascade_dask.geometry import Box
+from cascade_dask.geometry import Box, Shape
+from cascade_dask.image.pyramid import Image
 from cascade_dask.image.source import Array, Source
+
+# A few seconds of reading. A mask of a whole brain at 10 µm is about this large.
+_MOST_DIGESTED = 2**30
+_SLAB_VOXELS = 2**26
 
 
 class Read(NamedTuple):
@@ -22,6 +29,28 @@ class Read(NamedTuple):
 
 def checksum(voxels: Array) -> int:
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(voxels).reshape(-1).view(np.uint8).data)
+
+
+def values_digest(array: Any) -> str:
+    """A digest of an array, which may be lazy. One of more than a billion voxels is known by its shape alone."""
+    shape = tuple(map(int, np.shape(array)))
+    if not isinstance(array, np.ndarray) and math.prod(shape) > _MOST_DIGESTED:
+        return str(shape)
+    return _digest(shape, lambda box: np.asarray(array[box.slices]))
+
+
+def level_digest(image: Image) -> str:
+    """A digest of the finest stored level that has at most a billion voxels, or else of the image's shape."""
+    for index, level in enumerate(image.levels):
+        if math.prod(level.shape) <= _MOST_DIGESTED:
+            return _digest(level.shape, functools.partial(image.read, index))
+    return str(image.levels[0].shape)
+
+
+def _digest(shape: Shape, read: Callable[[Box], Array]) -> str:
+    slab = (max(_SLAB_VOXELS // max(math.prod(shape[1:]), 1), 1), *(max(n, 1) for n in shape[1:]))
+    checksums = [checksum(read(box)) for box in Box.of(shape).tiles(slab)] if shape else []
+    return f"{shape} {checksum(np.array(checksums, np.uint64)):x}"
 
 
 class LoggedSource(Source):

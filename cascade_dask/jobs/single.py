@@ -26,9 +26,9 @@ from cascade_dask.results.folder import Folder
 from cascade_dask.results.result import Result
 from cascade_dask.runtime.changes import ImageCheck
 from cascade_dask.runtime.driver import Run
+from cascade_dask.runtime.finding import Finding
 from cascade_dask.runtime.launch import open_pool
 from cascade_dask.runtime.preflight import Preflight
-from cascade_dask.runtime.probe import Finding
 from cascade_dask.runtime.progress import Progress, open_progress
 from cascade_dask.runtime.session import Session
 from cascade_dask.runtime.status import Reported

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import TypedDict
 
+from cascade_dask.readers import VoxelSize
+
 
 class Opening(TypedDict, total=False):
     axes: str | Sequence[str] | None
     channel: int | str | Sequence[int | str] | None
     time: int | None
     series: int | str | None
-    voxel_size: float | str | Sequence[float | str] | Sequence[Sequence[float | str]] | None
+    voxel_size: VoxelSize | Sequence[VoxelSize] | None

@@ -34,7 +34,6 @@ class Witness(NamedTuple):
     """
 
     block: int
-    checksum: int
     voxels: int
     score_sum: float
     start: int

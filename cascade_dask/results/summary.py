@@ -8,10 +8,12 @@ from typing import Any
 
 from cascade_dask.errors import blame, redact
 from cascade_dask.geometry import Box
-from cascade_dask.image import Image
+from cascade_dask.image import Image, marks
+from cascade_dask.image.checksums import level_digest
 from cascade_dask.planning.cascade import Cascade
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.planning.region import own_coordinates
+from cascade_dask.readers import open_marked
 from cascade_dask.readers.arrays import in_memory
 from cascade_dask.results.folder import to_json
 from cascade_dask.storage.names import FORMAT_VERSION
@@ -24,7 +26,10 @@ def recipe_identity(cascade: Cascade) -> dict[str, Any]:
     recipe = shown_recipe(cascade.settings())
     for settings, stage in zip(recipe["stage"], cascade.stages, strict=True):
         with blame(f"the {stage.model.kind} detector's files cannot be read"):
+            path = None if stage.model.reads_voxels else getattr(stage.model, "path", None)
             settings["detector"]["content"] = stage.model.fingerprint()
+            if isinstance(path, str) and "://" in path:
+                settings["detector"]["content"] = level_digest(open_marked(marks.labels_if_run(path)))
     return recipe
 
 

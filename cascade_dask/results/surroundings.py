@@ -8,6 +8,7 @@ from cascade_dask.errors import InputError
 from cascade_dask.image import Image
 from cascade_dask.readers import open_image
 from cascade_dask.readers.arrays import IN_MEMORY
+from cascade_dask.readers.placement import is_per_level
 
 _REMEDY = (
     "Give it as image (--image, with --storage if it needs credentials), or leave it out: image=False (--no-image)."
@@ -30,12 +31,21 @@ def reopen(layout: Image, source: Any, options: Mapping[str, Any], storage_optio
 def _open(layout: Image, source: Any, options: Mapping[str, Any], storage_options: Mapping[str, Any]) -> Image:
     source = layout.location if source is None else source
     options = {**options, "storage_options": storage_options}
+    if "axes" in options and "voxel_size" in options:
+        options["voxel_size"] = _named_sizes(layout, is_per_level(options["voxel_size"]))
     if "series" not in options:
         return open_image(source, **options)
     # Where each series has a path of its own, the run recorded that path, and there is nothing left to pick.
     with suppress(InputError):
         return open_image(source, **options)
     return open_image(source, **{**options, "series": None})
+
+
+def _named_sizes(layout: Image, per_level: bool) -> Any:
+    """The run's voxel sizes by axis, since a list may be ambiguous where the axes were given in another order."""
+    axes = layout.spatial_axes
+    sizes = [dict(zip(axes, (level.voxel_size or ())[-len(axes) :], strict=True)) for level in layout.levels]
+    return sizes if per_level else sizes[0]
 
 
 def _kind(image: Image) -> str:

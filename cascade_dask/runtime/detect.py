@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 
@@ -203,8 +202,6 @@ class Detection:
     def _testify(self, cut: Cut, runs: list[Runs]) -> None:
         voxels = sum(int((part.stop - part.start).sum()) for part in runs)
         if self.witness is None or voxels > self.witness.voxels:
-            core = cut.slab.voxels[:, *self.reader.grid.box(cut.block).within(cut.slab.box)]
             total = sum(float(part.sums[:, 0].sum()) for part in runs)
             longest = longest_run(runs)
-            checksum = zlib.crc32(np.ascontiguousarray(core).data)
-            self.witness = Witness(cut.block, checksum, voxels, total, *longest)
+            self.witness = Witness(cut.block, voxels, total, *longest)

@@ -21,11 +21,11 @@ from cascade_dask.results.masks import Reason, write_mask
 from cascade_dask.results.result import Result
 from cascade_dask.runtime.audit import Audit, would_grow
 from cascade_dask.runtime.changes import ImageCheck
+from cascade_dask.runtime.finding import Finding
 from cascade_dask.runtime.merge import Tree
 from cascade_dask.runtime.preflight import Preflight
-from cascade_dask.runtime.probe import Finding
 from cascade_dask.runtime.progress import Progress
-from cascade_dask.runtime.settle import scan_until_settled
+from cascade_dask.runtime.settle import BlocksChanged, scan_until_settled
 from cascade_dask.runtime.stage import Scanned, verify
 
 if TYPE_CHECKING:
@@ -65,6 +65,28 @@ class Run:
             self._revisit(done)
             return
         handover = self._prepare()
+        while True:
+            try:
+                self._run_stages(handover, until)
+                return
+            except BlocksChanged:
+                self._forget_stages()
+                handover = self._first_handover()
+
+    def _first_handover(self) -> Handover:
+        first = self.preflight.plans[0]
+        return Handover(first_mask(first), BlockSet(first.tiling), np.empty(0, np.int64))
+
+    def _forget_stages(self) -> None:
+        """The records go before the new findings are saved, so that no attempt reads them against other blocks."""
+        for index in range(len(self.preflight.stages) - 1):
+            self.claim.folder.remove(self.claim.journal.path(f"stage-{index}"))
+        self.claim.folder.remove(last_journal(self.claim).name)
+        self._ends.clear()
+        self._save_findings()
+
+    def _run_stages(self, handover: Handover, until: int | None) -> None:
+        folder = self.claim.folder
         gates = len(self.preflight.stages) - 1
         for index in range(gates if until is None else min(until + 1, gates)):
             handover = self._gate(index, handover)
@@ -138,8 +160,7 @@ class Run:
         else:
             last = len(self.pool.session.cascade.stages) - 1
             self.preflight = Preflight(self.pool, self.region, {last: self.fine} if self.fine else None)
-        first = self.preflight.plans[0]
-        handover = Handover(first_mask(first), BlockSet(first.tiling), np.empty(0, np.int64))
+        handover = self._first_handover()
         self.preflight.warn()
         self.image_check.begin()
         self._save_findings()
@@ -232,11 +253,13 @@ class Run:
         """Note a finished stage's figures."""
         reasons = (Reason.FOLLOWED, Reason.SAMPLED, Reason.ACCEPTED)
         run = len(scanned.examined) - len(scanned.filled)
+        finding = self.preflight.findings[scanned.plan.bound.index]
         end = {
             "blocks_run": run,
             **{f"blocks_{reason.name.lower()}": len(blocks.get(reason, ())) for reason in reasons},
             "objects": tree.objects,
-            "seam_error": self.preflight.findings[scanned.plan.bound.index].seam_error,
+            "seam_error": finding.seam_error,
+            "stated_grid": finding.stated_grid,
             "seconds": round(scanned.seconds, 3),
             "worker_seconds": round(scanned.detector_seconds, 3),
             "witnesses": scanned.witnesses,

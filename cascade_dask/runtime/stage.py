@@ -101,14 +101,6 @@ class Scanned:
     def fullest(self) -> Witness | None:
         return max(self.witnesses, key=lambda witness: (witness.voxels, -witness.block), default=None)
 
-    def beside(self, block: int) -> list[int]:
-        """The blocks that share a face with `block`, and on which the detector has run."""
-        grid = self.plan.tiling.blocks
-        steps = np.eye(len(grid.shape), dtype=np.int64)[-self.plan.window.ndim :]
-        near = grid.indices(np.array([block])) + np.vstack([steps, -steps])
-        ids = grid.ids(near[Box.of(grid.shape).holds(near)])
-        return list(ids[self.examined.holds(ids) & ~self.filled.holds(ids)].tolist())
-
     def resume(self, label: str | None = None) -> bool:
         """Take in the journal's records, or those with one label. The result says whether there were any."""
         records = self.journal.records(label)
