@@ -34,7 +34,7 @@ from cascade_dask.runtime.finding import Finding
 from cascade_dask.runtime.launch import open_pool
 from cascade_dask.runtime.progress import Progress, open_progress
 from cascade_dask.runtime.session import Session
-from cascade_dask.storage.guard import keep_apart
+from cascade_dask.storage.guard import check_scratch
 
 if TYPE_CHECKING:
     from cascade_dask.runtime.pool import Pool
@@ -71,7 +71,7 @@ def calibrate(
     session.cascade = session.cascade if seed is None else dataclasses.replace(session.cascade, seed=seed)
     box = parse_region(region, session.image)
     if scratch is not None:
-        keep_apart(scratch, summary.inputs(session.cascade, session.image))
+        check_scratch(scratch, summary.inputs(session.cascade, session.image))
     with ExitStack() as stack:
         shown = stack.enter_context(open_progress(progress))
         pool = stack.enter_context(open_pool(session, client, workers, cluster))
