@@ -1,16 +1,19 @@
 """`evaluate` against plain NumPy on whole arrays."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import zarr
 from helpers import blobs, cli, pyramid, reference, write_ome
+from scipy.ndimage import maximum_filter
 from scipy.optimize import linear_sum_assignment
+from skimage.measure import regionprops
 
 import cascade_dask as cd
-from cascade_dask.detectors import Intensity
+from cascade_dask.detectors import Intensity, Mask
 from cascade_dask.errors import InputError
 from cascade_dask.evaluation.scores import Score
 
@@ -109,7 +112,10 @@ def test_a_teravoxel_costs_only_its_stored_chunks(run, tmp_path, monkeypatch):
         path = write_ome(tmp_path / name, [(4096, 16384, 16384)], chunks=64)
         zarr.open_array(path / "0")[2044:2052, 8188 + shift : 8196 + shift, 100:108] = 1
     result = run([cd.Stage(Intensity())], tmp_path / "image", region="z=2040:2056,y=8180:8200,x=90:120")
-    assert scores(result, tmp_path / "truth", region="z=0:") == (Score(1, 1, 1), Score(384, 512, 512))
+    # As if it had been asked about all of the image, which would take too long.
+    summary = Path(result.path, "summary.json")
+    summary.write_text(json.dumps(result.summary | {"region": None}))
+    assert scores(result.path, tmp_path / "truth") == (Score(1, 1, 1), Score(384, 512, 512))
 
 
 @pytest.mark.parametrize(
@@ -117,6 +123,9 @@ def test_a_teravoxel_costs_only_its_stored_chunks(run, tmp_path, monkeypatch):
     [
         (TRUTH[:, :40], {}, r"shape \(12, 40, 60\), but must have the image's, \(12, 50, 60\)"),
         (TRUTH * 0.7, {}, "hold 0.7, but must be whole numbers"),
+        (TRUTH + 1, {}, r"hold 1 .*, 2 .*, but no 0"),
+        (TRUTH * 3, {"label": 2}, r"label is 2, but .* only 0 .*, 3 "),
+        (TRUTH * (1 + reference(TRUTH) % 2), {}, "values 1, 2 for .* classes and not objects"),
         (TRUTH, {"tolerance": 2}, "points only"),
         (TRUTH, {"iou": 50}, "from 0 to 1"),
         ("absent.csv", {}, "absent.csv cannot be read"),
@@ -131,8 +140,10 @@ def test_bad_input(result, truth, options, message):
 def test_a_run_of_a_region_is_no_truth_for_the_rest(run, result):
     part = run([cd.Stage(Intensity(), 0, 1000)], IMAGE, region="x=0:30")
     assert cd.evaluate(part, result).objects.f1 == 1
+    for found in (cd.evaluate(result, part), cd.evaluate(part, IMAGE > 1000, region="x=0:50")):
+        assert (found.region, found.voxels.f1) == ("z=0:12,y=0:50,x=0:30", 1)
     with pytest.raises(InputError, match="covers only"):
-        cd.evaluate(result, part)
+        cd.evaluate(result, part, region="x=40:")
 
 
 def test_the_command(result, tmp_path):
@@ -157,3 +168,35 @@ def test_classes_in_an_indexed_picture_and_points_in_an_array(run, tmp_path):
     labels = reference(image, 1000)
     points = np.array([np.argwhere(labels == number + 1)[0] for number in range(labels.max())])
     assert cd.evaluate(result, points).objects.f1 == 1
+
+
+def test_a_white_mask_with_soft_edges_is_a_mask(result):
+    soft = np.where(np.random.default_rng(0).random(TRUTH.shape) < 0.5, 255, np.arange(60) + 1) * TRUTH
+    assert scores(result, soft) == scores(result, TRUTH)
+
+
+def test_a_run_under_a_mask_is_scored_under_it(run, tmp_path):
+    image, mask = blobs((90, 120), share=0.15), np.hypot(*np.ogrid[-40:50, -50:70]) < 30
+    np.save(tmp_path / "mask.npy", mask)
+    under, last = cd.Stage(Mask(tmp_path / "mask.npy"), 1, margin=2), cd.Stage(Intensity(), 0, 1000, block=4)
+    cascade = cd.Cascade([under, cd.Stage(Intensity(), 1, 1250, margin=0), last], audit=0)
+    gated, dense, whole = (run(stages, image) for stages in (cascade, cascade.dense(), [last]))
+    labels = reference(image, 1000)
+    wanted = np.setdiff1d(labels[maximum_filter(mask, 9)], 0)
+    assert gated.count < len(wanted) < labels.max()
+    score = Score(gated.count, len(wanted), gated.count)
+    for truth in (dense, whole, labels, labels > 0):
+        assert cd.evaluate(gated, truth).objects == score
+    boxes = pd.DataFrame([part.bbox for part in regionprops(labels)], columns=["y0", "x0", "y1", "x1"])
+    assert cd.evaluate(dense, boxes, iou=1).objects.matched == len(wanted)
+    assert cd.evaluate(dense, boxes, iou=1).objects.true < labels.max()
+    points = np.array([np.argwhere(labels == number + 1)[0] for number in range(labels.max())])
+    assert cd.evaluate(dense, points).objects == Score(*[len(wanted)] * 3)
+    assert cd.evaluate(gated, dense).rates == cd.evaluate(gated, dense, dense=dense.path).rates is not None
+    assert cd.evaluate(gated, whole).rates is None
+    with pytest.raises(InputError, match="counts only under a mask"):
+        cd.evaluate(whole, dense)
+    np.save(tmp_path / "mask.npy", ~mask)
+    assert cd.evaluate(gated, dense).objects == score
+    with pytest.raises(InputError, match="has changed"):
+        cd.evaluate(gated, whole)

@@ -17,6 +17,7 @@ from skimage.measure import block_reduce
 import cascade_dask as cd
 from cascade_dask.detectors import Intensity
 from cascade_dask.errors import InputError
+from cascade_dask.evaluation.points import read_points
 from cascade_dask.export import annotations, write
 from cascade_dask.results import label_levels
 
@@ -306,3 +307,22 @@ def test_outlines_of_noise_are_valid_and_exact(run, tmp_path, monkeypatch, share
             feature["properties"]["name"]
         )
     np.testing.assert_array_equal(painted, result.labels)
+
+
+@pytest.mark.parametrize("kind", ["1d", "2d", "3d", "time", "offset"])
+def test_each_export_comes_back_as_truth_or_is_refused(of_kind, tmp_path, kind):
+    case, result = of_kind(kind)
+    image, wanted = result.layout, centres(kind, case.truth)
+    tables = [cd.export_objects(result, "napari", tmp_path / f"{flag}.csv", physical=flag) for flag in (False, True)]
+    tables.append(cd.export_objects(result, "csv", tmp_path / "table.csv"))
+    for table in tables:
+        same_rows(read_points(table, image.axes, case.truth.shape, image.origin), wanted, 1e-6)
+        assert cd.evaluate(result, table, tolerance=3).objects.f1 == 1
+    coco = cd.export_objects(result, "coco", tmp_path / "boxes.json")
+    if kind in ("2d", "time"):
+        assert cd.evaluate(result, coco).objects.f1 == cd.evaluate(result, tables[-1], iou=1).objects.f1 == 1
+    else:
+        with pytest.raises(InputError, match=r"in one plane|one axis"):
+            cd.evaluate(result, coco)
+    with pytest.raises(InputError, match="outlines"):
+        cd.evaluate(result, cd.export_objects(result, "qupath", tmp_path / "outlines.geojson"))

@@ -25,6 +25,7 @@ def read(tmp_path, text, name="points.csv", axes="zyx", shape=(9, 40, 2000)):
         "\ufeffX , Y , Z\r\n30 , 20.5 , 1\r\n\r\n,,\r\n1234,5,4\r\n",
         "sep=;\nz;y;x;note\n1;20,5;30;a, b\n4;5;1234;\n",
         'Cells x y z\n\n"Z (px)"\t"Y (px)"\t"X (px)"\n1\t20.5\t30\n# checked\n4\t5\t1.234e3\n',
+        "file,z,y,x\nplane-1.tif,1,20.5,30\nplane-4.tif,4,5,1234",
         "  z    y     x\n  1 20.5    30\n  4    5  1234\n",
         "index,axis-0,axis-1,axis-2\n0,1,20.5,30\nindex,axis-0,axis-1,axis-2\n1,4,5,1234\n",
         'Mouse 12, 2024\nz,y,x,z_um,x_min,note\n1,20.5,30,5,0,"two\nlines"\n4,5,1234,20,0,\n',
@@ -61,6 +62,7 @@ def test_other_formats(tmp_path):
         ("z,y,x\n1,nan,3\n", "line 2: y is 'nan'"),
         ("z,y,x\n1,2,3\n1,400,3\n", "1 of the 2 points .* outside the image, z=0:9,y=0:40,x=0:2000"),
         ("z,y,x,X\n1,2,3,4\n", "Keep one for each axis"),
+        ("image,z,y,x\na,1,2,3\nb,1,5,6\n", "several images, such as 'a' and 'b'"),
         ("t,z,y,x\n0,1,2,3\n1,1,2,3\n", "differ in t"),
     ],
 )

@@ -39,7 +39,8 @@ def evaluate(
     if as_json:
         print_json(found.to_dict())
         return
-    print(f"The truth was read as {found.truth}{f', in {found.region}' if found.region else ''}.\n")
+    scope = [found.truth, found.region and f"in {found.region}", found.is_masked and "under the run's mask"]
+    print(f"The truth was read as {', '.join(str(part) for part in scope if part)}.\n")
     scores = {"objects": found.objects, "voxels": found.voxels}
     print_table(
         ["", "recall", "precision", "F1", "matched", "true", "found"],

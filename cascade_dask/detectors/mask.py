@@ -45,7 +45,7 @@ class Mask(Detector):
         if isinstance(self.path, marks.Run):
             object.__setattr__(self, "path", self.path.path)
         if isinstance(self.path, str | os.PathLike) and "://" not in str(self.path):
-            path = Path(self.path).expanduser().resolve()
+            path = checks.path("the mask", self.path).resolve()
             if not path.exists():
                 raise InputError(f"the mask {path} does not exist")
             object.__setattr__(self, "path", str(path))

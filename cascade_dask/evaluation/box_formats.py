@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from cascade_dask import checks
 from cascade_dask.delimited import cell_numbers, text_cells
 from cascade_dask.errors import InputError, blame
 from cascade_dask.evaluation.frame_files import frame_files
@@ -24,6 +25,7 @@ class Listed(NamedTuple):
     """Rows of `boxes` are the lower and half-open upper corner on `axes`, and `frames` names each one's frame.
 
     `labelled` names all frames that were labelled, where the format says. `vague` boxes are crowds or difficult.
+    A list that `has_origin` counts from the volume's own, as our tables do; pictures count from 0.
     """
 
     meaning: str
@@ -32,6 +34,7 @@ class Listed(NamedTuple):
     vague: Array
     frames: list[str] | None
     labelled: list[str] | None = None
+    has_origin: bool = False
 
 
 def read_listed(source: Any) -> Listed | None:
@@ -41,11 +44,11 @@ def read_listed(source: Any) -> Listed | None:
     suffix = Path(name).suffix.lower()
     with blame(f"{name} cannot be read"):
         if suffix == ".json":
-            return _coco(Path(name).expanduser())
+            return _coco(checks.path("the labels", name))
         if files := frame_files(source, [".xml"]) if is_path else None:
             return _voc(files)
         if suffix == ".xml":
-            path = Path(name).expanduser()
+            path = checks.path("the labels", name)
             return _voc([path]) if ElementTree.parse(path).getroot().tag == "annotation" else None
         return _table(source, name, suffix) if is_table(source) else None
 
@@ -90,7 +93,7 @@ def _table(source: Any, name: str, suffix: str) -> Listed | None:
     if suffix in (".xlsx", ".xls"):
         raise InputError(f"{name} is a spreadsheet, which is not read. Save it as CSV.")
     if isinstance(source, str | os.PathLike) and suffix != ".parquet":
-        text = Path(source).expanduser().read_text("utf-8-sig", errors="replace")
+        text = checks.path("the labels", source).read_text("utf-8-sig", errors="replace")
         found = text_cells(text, name, lambda cells: _header(cells, name))
     else:
         import pandas
@@ -113,7 +116,7 @@ def _table(source: Any, name: str, suffix: str) -> Listed | None:
     frames = [cells[0] for _, cells in rows] if has_frame else None
     if frames and "" in frames:
         raise InputError(f"{name}, line {rows[frames.index('')][0]} names no frame. Fill it in, or delete the row.")
-    return Listed("a table of boxes", axes, np.c_[lo, hi], np.zeros(len(rows), bool), frames)
+    return Listed("a table of boxes", axes, np.c_[lo, hi], np.zeros(len(rows), bool), frames, has_origin=True)
 
 
 def _header(cells: Sequence[str], name: str) -> dict[str, int] | None:

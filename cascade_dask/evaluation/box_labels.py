@@ -47,12 +47,14 @@ class Truth(NamedTuple):
 def place(listed: Listed, stack: Stack) -> Truth:
     """Boxes without area, and those of frames that are not at hand, are left out with a warning."""
     ndim, count = len(stack.axes), len(listed.boxes)
+    if "y" not in stack.axes:
+        raise InputError("the labels are boxes in a plane, but the image has one axis. Give points or a label image.")
     lo, hi = np.zeros((count, ndim)), np.ones((count, ndim))
     for column, axis in enumerate(listed.axes):
         # The planes of a folder are frames, whether the table calls them z or not.
         at = stack.axes.index(axis) if axis in stack.axes else 0 if stack.axes[0] == "t" and not listed.frames else None
         if at is not None:
-            start = stack.origin[at] if stack.origin else 0
+            start = stack.origin[at] if stack.origin and listed.has_origin else 0
             lo[:, at], hi[:, at] = (listed.boxes[:, column :: len(listed.axes)] - start).T
     unnamed = [axis for at, axis in enumerate(stack.axes) if stack.shape[at] > 1 and axis not in listed.axes]
     if "z" in listed.axes and "z" not in stack.axes and not listed.frames:
@@ -132,22 +134,26 @@ def instance_masks(
     lead = len(stack.axes) - ndim
     if math.prod(stack.shape[lead:]) > MAX_MASK_VOXELS:
         raise InputError(f"a mask of shape {stack.shape[lead:]} is past the limit of {MAX_MASK_VOXELS:.1e} voxels")
-    for at, values in _masks(source, stack, lead, storage_options):
+    for at, name, values in _masks(source, stack, lead, storage_options):
         census = Census()
         census.add(Box.of(values.shape), values)
+        if census.may_be_classes:
+            census.refuse_classes(label(values != 0).max(), name)
         yield at, label(values != 0) if census.is_mask else np.searchsorted(sorted(census.values), values, "right")
 
 
-def _masks(source: Any, stack: Stack, lead: int, options: Mapping[str, Any] | None) -> Iterator[tuple[Shape, Array]]:
+def _masks(
+    source: Any, stack: Stack, lead: int, options: Mapping[str, Any] | None
+) -> Iterator[tuple[Shape, str, Array]]:
     if stack.files and lead == 1 and (files := frame_files(source)):
         pairs = pair_files(stack.files, files)
         if bare := [file for frame, file in enumerate(stack.files) if frame not in pairs]:
             _warn(f"{len(bare)} frame(s), such as {bare[0]}, have no mask, and are left out.")
         for frame, file in sorted(pairs.items()):
             shape = stack.shapes[frame] if stack.shapes else stack.shape[1:]
-            yield (frame,), read_labels(open_labels(file, stack.axes[1:], [shape], None), Box.of(shape))
+            yield (frame,), str(file), read_labels(open_labels(file, stack.axes[1:], [shape], None), Box.of(shape))
         return
     labels = open_labels(source, stack.axes, [stack.shape], options)
     for at in np.ndindex(stack.shape[:lead]):
         box = Box((*at, *[0] * (len(stack.axes) - lead)), (*(n + 1 for n in at), *stack.shape[lead:]))
-        yield at, read_labels(labels, box).reshape(stack.shape[lead:])
+        yield at, labels.location, read_labels(labels, box).reshape(stack.shape[lead:])

@@ -13,6 +13,7 @@ from cascade_dask.evaluation.box_formats import Listed, read_listed
 from cascade_dask.evaluation.box_labels import Stack, Truth, instance_masks, place
 from cascade_dask.evaluation.frame_files import frame_files
 from cascade_dask.evaluation.points import is_table
+from cascade_dask.evaluation.scope import has_own_masks, under_masks
 from cascade_dask.evaluation.scores import Score
 from cascade_dask.geometry import Box
 from cascade_dask.image import Array
@@ -39,10 +40,29 @@ def by_boxes(
     ndim = min(2 if detector["kind"] == "ssd" else detector.get("ndim", 3), len(stack.axes) - ("t" in stack.axes))
     true = _truth(listed or truth, stack, ndim, options)
     found, scores = _corners(result), result.objects["score"].to_numpy()
+    _require_same_depth(found, true, stack)
     chosen = _touch(found, region) & true.labelled[found[:, 0].astype(int)]
     near = _touch(true.boxes, region)
     ranking = rank(found[chosen], scores[chosen], true.boxes[near], true.vague[near], iou)
+    if ranking.score().matched < ranking.true and has_own_masks(result, truth):
+        lo, hi = np.split(true.boxes[near], 2, axis=1)
+        wanted = under_masks(result)(np.floor(lo).astype(int), np.ceil(hi).astype(int), result.layout.levels[0])
+        ranking = rank(found[chosen], scores[chosen], true.boxes[near], true.vague[near] | ~wanted, iou)
     return f"{true.meaning}, matched at IoU {iou:g}", ranking.score(), ranking.average_precision
+
+
+def _require_same_depth(found: Array, true: Truth, stack: Stack) -> None:
+    """A box through several planes has little in common with any one of its sections."""
+    if "z" not in stack.axes or not len(true.boxes) or true.meaning == "another run":
+        return
+    found_depth, true_depth = (
+        np.diff(boxes[:, stack.axes.index("z") :: len(stack.axes)]).max(initial=0) for boxes in (found, true.boxes)
+    )
+    if true_depth <= 1 < found_depth:
+        raise InputError(
+            f"the true boxes each lie in one plane, but the run's objects span up to {found_depth:g} planes. Give a "
+            "label image, or a table of boxes with z_min and z_max; or run with per_plane = true."
+        )
 
 
 def stack_of(result: Result) -> Stack:
@@ -70,11 +90,6 @@ def _truth(source: Any, stack: Stack, ndim: int, options: Mapping[str, Any] | No
         return place(source, stack)
     labelled = np.ones(stack.shape[0], bool)
     if isinstance(source, Result):
-        if (other := stack_of(source))[:2] != stack[:2]:
-            raise InputError(
-                f"the run in {source.path} scanned an image of shape {other.shape}, but must have scanned one of "
-                f"shape {stack.shape}"
-            )
         return Truth("another run", _corners(source), np.zeros(len(source.objects), bool), labelled)
     labelled[:], rows = ndim == len(stack.axes), []
     for at, mask in instance_masks(source, stack, ndim, options):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cascade_dask import patterns
+from cascade_dask import checks, patterns
 from cascade_dask.errors import InputError
 from cascade_dask.readers.planes import PICTURES, TIFFS
 
@@ -20,10 +20,10 @@ _DEPTH = 4
 def frame_files(source: Any, suffixes: Sequence[str] = SUFFIXES) -> list[Path] | None:
     """The files of a list, a pattern, or a folder and those within it. None if `source` is one image."""
     if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):
-        return [Path(item).expanduser().absolute() for item in source]
+        return [checks.path("a file", item) for item in source]
     if not isinstance(source, str | os.PathLike) or "://" in str(source):
         return None
-    path = Path(source).expanduser().absolute()
+    path = checks.path("the path", source)
     if path.is_dir() and not any((path / name).exists() for name in _ONE_IMAGE):
         found = glob.glob(f"{glob.escape(str(path))}/**", recursive=True)
     elif not path.exists() and glob.has_magic(str(source)):

@@ -1,5 +1,6 @@
 """Label images that people give: opening them over an image, and visiting the parts that hold something."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +35,11 @@ def open_labels(
     `label` is the value that will be picked as the objects', and `background` the one that stands in for 0.
     """
     options = {"storage_options": storage_options} if storage_options else {}
+    if isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith((".geojson", ".json")):
+        raise InputError(
+            f"{source} holds outlines or boxes, which do not serve here. Give a label image, a table of points, or the "
+            "folder of the run that found them."
+        )
     source = marks.labels_if_run(source)
     picture = source if isinstance(source, Image) else _open(source, axes, options)
     if picture.levels[0].shape not in shapes:
@@ -104,6 +110,19 @@ class Census:
     @property
     def may_be_mask(self) -> bool:
         return len(self.values) <= 1 or (len(self.values) <= 255 and max(self.values) <= 255)
+
+    @property
+    def may_be_classes(self) -> bool:
+        return 1 < len(self.values) <= MAX_CLASSES and self.may_be_mask and not self.is_mask
+
+    def refuse_classes(self, pieces: int, location: str) -> None:
+        """Refuse labels whose few values lie in many connected `pieces`. An object is seldom in more than two."""
+        if pieces > 2 * len(self.values):
+            raise InputError(
+                f"the labels in {location} have only the values {', '.join(map(str, sorted(self.values)))} for "
+                f"{pieces:,} separate pieces, so those are classes and not objects. Pick one as label (--label), or "
+                "give each object its own number."
+            )
 
     @property
     def is_mask(self) -> bool:

@@ -10,12 +10,14 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from cascade_dask import checks
 from cascade_dask.delimited import cell_numbers, text_cells
 from cascade_dask.errors import InputError, blame
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".parquet", ".xml")
+_IMAGE = ("image", "imagename", "file", "filename", "slide", "frame", "slice")
 _NAME = re.compile(r"(?:marker|centroid|position)?([tzyx])(?:px|pixels?|voxels?)?|(?:axis|centroid)(\d)")
 
 
@@ -28,7 +30,7 @@ def is_table(source: Any) -> bool:
 def read_points(source: Any, axes: tuple[str, ...], shape: Shape, origin: Shape | None = None) -> Array:
     """A row a point, a column for each of `axes`, in level-0 voxels counted from 0. All lie inside `shape`.
 
-    The table counts from `origin`, as the volume itself does.
+    Columns named after axes count from `origin`, as the volume itself does. Numbered ones index the array.
     """
     start = np.array(origin or (0,) * len(axes))
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the table"
@@ -36,6 +38,7 @@ def read_points(source: Any, axes: tuple[str, ...], shape: Shape, origin: Shape 
     needed = [axis for axis, n in zip(axes, shape, strict=True) if n > 1]
     with blame(f"{name} cannot be read"):
         columns = _columns(source, name, axes, needed)
+    columns = _in_voxels(columns, axes, start)
     for axis in columns.keys() - set(axes):
         if len(set(columns[axis].tolist())) > 1:
             raise InputError(f"the points in {name} differ in {axis}, but the image has axes {', '.join(axes)} only")
@@ -52,9 +55,37 @@ def read_points(source: Any, axes: tuple[str, ...], shape: Shape, origin: Shape 
     return np.asarray(np.clip(points, 0, np.subtract(shape, 1)))
 
 
+def _in_voxels(columns: dict[str, Array], axes: tuple[str, ...], origin: Array) -> dict[str, Array]:
+    """The columns under the names of axes. Those of `export --physical` come with the scale that they are in."""
+    named = {key: values for key, values in columns.items() if len(key) == 1}
+    for number, axis in enumerate(axes, int(len(axes) == 1 and "axis-1" in columns)):
+        if (values := columns.get(f"axis-{number}")) is not None:
+            indices = (values - columns.get(f"translate-{number}", 0)) / columns.get(f"scale-{number}", 1)
+            named[axis] = indices + origin[axes.index(axis)]
+    return named
+
+
+def _is_leading(key: str, columns: dict[str, Array]) -> bool:
+    """Whether `key` is a numbered axis before the last two."""
+    return key.startswith("axis-") and f"axis-{int(key.removeprefix('axis-')) + 2}" in columns
+
+
+def _one_image(columns: dict[str, Array], images: Sequence[str], name: str) -> dict[str, Array]:
+    """`columns`, unless the rows' `images` say that one plane's points come from several, as in a cohort's table."""
+    planes = [values.tolist() for key, values in columns.items() if key in ("t", "z") or _is_leading(key, columns)]
+    first: dict[tuple[float, ...], str] = {}
+    for image, *plane in zip(images, *planes, strict=False):
+        if image and first.setdefault(tuple(plane), image) != image:
+            raise InputError(
+                f"{name} has points of several images, such as {first[tuple(plane)]!r} and {image!r}. "
+                "Keep the rows of this one."
+            )
+    return columns
+
+
 def _columns(source: Any, name: str, axes: tuple[str, ...], needed: list[str]) -> dict[str, Array]:
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = checks.path("the table", source)
         if path.suffix.lower() not in _SUFFIXES:
             raise InputError(f"{name} is a spreadsheet, which is not read. Save it as CSV.")
         if path.suffix.lower() == ".xml":
@@ -68,7 +99,8 @@ def _columns(source: Any, name: str, axes: tuple[str, ...], needed: list[str]) -
     if places is None:
         raise _no_header(name, needed)
     table = source.dropna(how="all")
-    return {axis: table.iloc[:, place].to_numpy(float) for axis, place in places.items()}
+    images = table.iloc[:, places.pop("image")].dropna().astype(str).tolist() if "image" in places else []
+    return _one_image({key: table.iloc[:, place].to_numpy(float) for key, place in places.items()}, images, name)
 
 
 def _markers(path: Path) -> dict[str, Array]:
@@ -80,17 +112,30 @@ def _markers(path: Path) -> dict[str, Array]:
 
 
 def _header(cells: Sequence[str], name: str, axes: tuple[str, ...], needed: list[str]) -> dict[str, int] | None:
-    """The column of each axis, if these cells name all that are needed. Numbered axes count as in napari."""
-    found = [(place, _NAME.fullmatch(re.sub(r"[ ()\[\]_.#'-]", "", cell.lower()))) for place, cell in enumerate(cells)]
-    named = [(match[1], place) for place, match in found if match and match[1]]
-    numbered = sorted((match[2], place) for place, match in found if match and match[2])
-    if not set(needed) <= dict(named).keys() and len(numbered) == len(axes):
-        named = [(axis, place) for axis, (_, place) in zip(axes, numbered, strict=True)]
-    if not named or not set(needed) <= dict(named).keys():
+    """The column of each axis, if these cells name all that are needed, and last that of the "image", if any.
+
+    Numbered axes count as in napari, which shows an image of one axis as a row.
+    """
+    words = [re.sub(r"[ ()\[\]_.#'-]", "", cell.lower()) for cell in cells]
+    found = [(place, match) for place, word in enumerate(words) if (match := _NAME.fullmatch(word))]
+    named = [(match[1], place) for place, match in found if match[1]]
+    numbered = sorted((match[2], place) for place, match in found if match[2])
+    if named and set(needed) <= dict(named).keys():
+        if len(dict(named)) < len(named):
+            raise InputError(f"{name} has the columns {', '.join(cells[p] for _, p in named)}. Keep one for each axis.")
+        places = dict(named)
+    elif len(numbered) in (len(axes), max(len(axes), 2)):
+        places = {}
+        for number, (digit, place) in enumerate(numbered):
+            places[f"axis-{number}"] = place
+            for key in ("scale", "translate"):
+                if key + digit in words:
+                    places[f"{key}-{number}"] = words.index(key + digit)
+    else:
         return None
-    if len(dict(named)) < len(named):
-        raise InputError(f"{name} has the columns {', '.join(cells[p] for _, p in named)}. Keep one for each axis.")
-    return dict(named)
+    if image := next((word for word in _IMAGE if word in words), None):
+        places["image"] = words.index(image)
+    return places
 
 
 def _no_header(name: str, needed: list[str]) -> InputError:
@@ -104,4 +149,8 @@ def _text(text: str, name: str, axes: tuple[str, ...], needed: list[str]) -> dic
     found = text_cells(text, name, lambda cells: _header(cells, name, axes, needed))
     if found is None:
         raise _no_header(name, needed)
-    return dict(zip(found[0], cell_numbers(found[1], name, found[0]).T, strict=True))
+    keys, rows = found
+    images = [cells[-1] for _, cells in rows] if "image" in keys else []
+    keys = [key for key in keys if key != "image"]
+    numbers = cell_numbers([(line, cells[: len(keys)]) for line, cells in rows], name, keys)
+    return _one_image(dict(zip(keys, numbers.T, strict=True)), images, name)

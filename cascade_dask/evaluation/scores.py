@@ -46,3 +46,9 @@ def most_pairs(found: Ints, true: Ints) -> int:
         return 0
     rows, columns = (np.unique(ids, return_inverse=True)[1].astype(np.int32) for ids in (found, true))
     return int((maximum_bipartite_matching(csr_array((np.ones(len(rows)), (rows, columns)))) >= 0).sum())
+
+
+def paired(found: Ints, true: Ints, true_count: int, found_count: int) -> tuple[Score, int]:
+    """The score of the most pairs among these, and how many true objects lost theirs to another."""
+    matched = most_pairs(found, true)
+    return Score(matched, true_count, found_count), len(np.unique(true)) - matched

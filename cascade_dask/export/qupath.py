@@ -56,7 +56,7 @@ def _of_boxes(result: Result) -> Iterator[Outline]:
 def _of_labels(result: Result, voxels: Ints) -> Iterator[Outline]:
     """Walks the stored chunks, and holds an object's runs only until the last of its voxels has come."""
     image, (labels, _) = result.layout, open_sparse(result.folder, names.LABELS)
-    level = image.level(result.summary["stages"][-1]["level"])
+    level = result.level()
     left, held, fresh, waiting = np.r_[0, voxels], list[tuple[Ints, ...]](), 0, 0
     chunks = stored_chunks(labels, labels.shards.z_order(stored_shards(labels)).tolist())
     for chunk in itertools.chain(chunks, [None]):

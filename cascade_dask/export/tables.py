@@ -40,8 +40,15 @@ def write_points(result: Result, path: Path, physical: bool = False) -> None:
             centre = centre * image.frame.scale + image.frame.translation
         if len(image.axes) == 1:  # napari shows such an image as one row.
             centre = np.hstack([np.zeros_like(centre), centre])
-        axes = {f"axis-{axis}": column for axis, column in enumerate(centre.T)}
-        return {"index": rows["id"] - 1, **axes, **measures(rows, image)}
+        columns = {"index": rows["id"] - 1} | {f"axis-{axis}": column for axis, column in enumerate(centre.T)}
+        columns |= measures(rows, image)
+        if physical:
+            # As features, these outlive editing in napari, and let `evaluate` and `train` find the voxels again.
+            placed = zip(image.frame.scale, image.frame.translation, strict=True)
+            for axis, (scale, translation) in enumerate(placed, centre.shape[1] - len(image.axes)):
+                columns[f"scale-{axis}"] = np.full(len(centre), float(scale))
+                columns[f"translate-{axis}"] = np.full(len(centre), float(translation))
+        return columns
 
     _write(path, map(points, batches(result)))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from cascade_dask import patterns
+from cascade_dask import checks, patterns
 from cascade_dask.errors import InputError, blame, redact
 from cascade_dask.image import Image
 from cascade_dask.jobs.list_table import Entry, read_list
@@ -70,7 +70,7 @@ def _listed(images: Any) -> list[tuple[str, Entry]]:
             raise InputError(f"no image matches {images}")
         return [("", Entry(path, {})) for path in paths]
     if is_listing(images):
-        file = Path(os.path.expanduser(images))
+        file = checks.path("the list of images", images)
         with blame(f'the list of images {file} cannot be read as UTF-8 text (in Excel, save it as "CSV UTF-8")'):
             return read_list(file.read_text("utf-8-sig"), str(file), file.parent)
     if hasattr(images, "columns"):

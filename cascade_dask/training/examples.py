@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -95,9 +95,9 @@ def _cut(counts: Counter[int], holdout: float) -> int:
 
 
 def read_examples(
-    marks: Marks, split: Split, view: View, index: int, channels: Shape, halo: Shape, seed: int
+    marks: Marks, split: Split, view: View, index: int, step: Sequence[float] | None, halo: Shape, seed: int
 ) -> list[Example]:
-    """The examples of level `index`, for a model with `halo`. One with fewer axes gets them plane by plane."""
+    """The examples of level `index`, shrunk by `step`, for a model with `halo`. One with fewer axes gets planes."""
     image, level = view.image, view.level
     tile = cell_shape(image.axes, *((64, 256) if len(halo) == 3 else (8, 1024)))
     members: dict[Box, list[Box]] = defaultdict(list)
@@ -115,7 +115,7 @@ def read_examples(
         inner = bounds(reduced)
         core = Box.between(np.add(inner.lo, box.lo), np.add(inner.hi, box.lo))
         outer = core.grow((0,) * lead + halo).meet(Box.of(level.shape))
-        voxels = image.source(index).read(outer, channels)
+        voxels = image.source(index, step=step).read(outer, view.picked)
         if voxels.dtype.kind == "f" and not np.isfinite(voxels).all():
             raise InputError(f"level {index} holds NaN or infinity in {outer.describe(image.axes)}. Replace them.")
         placed = np.zeros(outer.shape, np.uint8)

@@ -17,10 +17,11 @@ from cascade_dask.detectors.unet import ENCODERS
 from cascade_dask.errors import InputError, RunError, blame
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array, Image
-from cascade_dask.planning.binding import bind
+from cascade_dask.planning.binding import Bound, bind
 from cascade_dask.planning.cascade import Cascade, Stage
 from cascade_dask.planning.region import parse_region
 from cascade_dask.readers import open_image, open_marked
+from cascade_dask.readers.opening import Opening
 from cascade_dask.recipe import load_cascade, save_cascade
 from cascade_dask.runtime.progress import Progress, open_progress
 from cascade_dask.training import output
@@ -89,6 +90,7 @@ def train(
     one side of the image, is kept for scoring. `storage_options` are those of `labels`.
 
     A forest takes the options `trees`, `scales` and `ndim`; a U-Net takes `steps`, `encoder`, `depth` and `pretrained`.
+    `axes`, `time`, `series` and `voxel_size` are as in `open_image`.
     `levels` is 2 and 0 by default. For an "ssd", see `cascade_dask.training.ssd.train.train_ssd`.
     """
     if (kind := checks.choice("kind", kind, [*_OPTIONS, "ssd"])) == "ssd":
@@ -100,18 +102,15 @@ def train(
         return train_ssd(
             image, labels, out, holdout=holdout, seed=seed, overwrite=overwrite, progress=progress, **options
         )
-    image, levels = open_image(image), (2, 0) if levels is None else levels
     options = {key: value for key, value in options.items() if value is not None}
+    image = open_image(image, **{key: options.pop(key) for key in Opening.__annotations__ if key in options})
     for key in options.keys() - _OPTIONS[kind].keys():
         raise InputError(f"{key} is not an option of the {kind}. {checks.nearest(key, _OPTIONS[kind])}")
     options = _OPTIONS[kind] | options
     holdout, seed = checks.number("holdout", holdout, 0, 0.9), checks.whole("seed", seed, 0, 2**32 - 1)
-    indices = sorted({_level_index(level, image) for level in checks.listed(levels)}, reverse=True)
-    if not indices:
-        raise InputError("levels is empty, but must name one or more, as in 2,0")
-    if "://" in str(out):
-        raise InputError(f"the output folder is {out}, but must be local")
-    channels, folder = image.channel_indices(channel), Path(out).expanduser().resolve()
+    chosen = _levels((2, 0) if levels is None else levels, image)
+    channels = image.channel_indices(channel)
+    folder = output.check(out, [image, labels], overwrite)
     with (
         output.staged(folder, overwrite) as scratch,
         open_progress(progress) as shown,
@@ -124,16 +123,17 @@ def train(
         split = Split.of(marks, image.axes, holdout)
         shown.finish(f"read as {marks.meaning}")
         stages, reports = [], []
-        for index in indices:
-            view, is_gate = View(image, image.level(index), channels, open_marked), index != indices[-1]
+        for name, bound in chosen:
+            index, is_gate = bound.level_index, name != chosen[-1][0]
+            view = View(image, bound.level, channels, open_marked)
             started, path = time.monotonic(), scratch / output.model_name(index)
             shown.start(f"level {index}", "steps")
             shown.note("reading the labelled parts")
             trainer = _trainer(kind, view, is_gate, marks, seed, options)
-            examples = read_examples(marks, split, view, index, channels, trainer.halo, seed)
+            examples = read_examples(marks, split, view, index, bound.step, trainer.halo, seed)
             report = _train_level(trainer, examples, index, is_gate, marks.assumed, path, shown)
             detector = (Forest if kind == "forest" else UNet)(path)
-            stages.append(Stage(detector, index, report["threshold"], min_size=report["min_size"], channel=channel))
+            stages.append(Stage(detector, name, report["threshold"], min_size=report["min_size"], channel=channel))
             reports.append(report | {"seconds": round(time.monotonic() - started, 1)})
             shown.finish(f"trained in {reports[-1]['seconds']:.0f} s")
         held_out = f"{image.axes[split.axis]}={split.cuts[OBJECT]}:" if holdout else None
@@ -145,8 +145,21 @@ def train(
     return Training(folder / output.RECIPE, load_cascade(folder / output.RECIPE), json.loads(text))
 
 
-def _level_index(level: int | str, image: Image) -> int:
-    return bind(Cascade([Stage(abs, level)]), image)[0].level_index
+def _levels(levels: Any, image: Image) -> list[tuple[int | str, Bound]]:
+    """Coarse to fine, each with its name in the recipe: an index, or the size of one between two of the image's."""
+    chosen: dict[int, tuple[int | str, Bound]] = {}
+    for level in checks.listed(levels):
+        bound = bind(Cascade([Stage(abs, level)]), image)[0]
+        name = bound.level_index if bound.step is None else level
+        other, first = chosen.setdefault(bound.level_index, (name, bound))
+        if first.level != bound.level:
+            raise InputError(
+                f"the levels {other!r} and {level!r} are both read from level {bound.level_index}, so the gate would "
+                f"save no reading. Give level {bound.level_index + 1} or a coarser one for the gate."
+            )
+    if not chosen:
+        raise InputError("levels is empty, but must name one or more, as in 2,0")
+    return [chosen[index] for index in sorted(chosen, reverse=True)]
 
 
 def _trainer(kind: str, view: View, is_gate: bool, marks: Marks, seed: int, options: dict[str, Any]) -> Trainer:

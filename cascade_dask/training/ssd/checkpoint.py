@@ -12,9 +12,8 @@ from safetensors.numpy import save_file
 
 from cascade_dask.errors import InputError, blame
 from cascade_dask.image import Array
+from cascade_dask.training.output import CHECKPOINT_KEY
 from cascade_dask.training.ssd.frames import Frame
-
-_KEY = "cascade-dask checkpoint"
 
 
 def digest(frames: list[Frame]) -> str:
@@ -27,7 +26,7 @@ def digest(frames: list[Frame]) -> str:
 
 def write(path: Path, scratch: Path, identity: dict[str, Any], notes: dict[str, Any], state: dict[str, Array]) -> None:
     """The last checkpoint stays whole until the new one is."""
-    save_file(state, scratch / path.name, {_KEY: json.dumps({"identity": identity, "notes": notes})})
+    save_file(state, scratch / path.name, {CHECKPOINT_KEY: json.dumps({"identity": identity, "notes": notes})})
     path.parent.mkdir(exist_ok=True)
     os.replace(scratch / path.name, path)
 
@@ -39,7 +38,7 @@ def read(path: Path, identity: dict[str, Any], overwrite: bool) -> tuple[dict[st
     remedy = "Choose another folder, or start again with --overwrite."
     try:
         with blame(f"{path} is damaged"), safe_open(path, "numpy") as file:
-            saved = json.loads(file.metadata()[_KEY])
+            saved = json.loads(file.metadata()[CHECKPOINT_KEY])
             for key in (key for key in identity if saved["identity"].get(key) != identity[key]):
                 change = "" if key == "frames and labels" else f": {saved['identity'].get(key)}, not {identity[key]}"
                 raise InputError(f"{path.parent} holds an unfinished training that differs in its {key}{change}")

@@ -5,7 +5,6 @@ import math
 import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,9 +67,7 @@ def train_ssd(
     if len(checks.listed(levels)) != 1:
         raise InputError(f"levels is {levels}, but an SSD is trained at one. Train a gate on its own.")
     seed, level = checks.whole("seed", seed, 0, 2**32 - 1), checks.whole("levels", checks.listed(levels)[0])
-    if "://" in str(out):
-        raise InputError(f"the output folder is {out}, but must be local")
-    folder = Path(out).expanduser().resolve()
+    folder = output.check(out, [images, labels], overwrite)
     with (
         output.staged(folder, overwrite) as scratch,
         open_progress(progress) as shown,
