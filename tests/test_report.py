@@ -320,3 +320,35 @@ def test_the_blocks_can_be_hidden_and_alpha_is_no_stain(run, show):
     assert tab.is_visible(".squares")
     tab.uncheck("#blocks")
     assert not tab.is_visible(".squares")
+
+
+def close_ups(result):
+    """The picture of each object's close-up, by its id."""
+    figures = re.findall(r'<figure class="object" data-id="(\d+)">.*?href="(data:image[^"]+)', text_of(result), re.S)
+    return {int(number): pixels(url) for number, url in figures}
+
+
+def test_a_dim_object_is_visible_beside_a_bright_one(run):
+    image = np.full((60, 60), 100, np.uint16)
+    image[10:16, 10:16], image[10:16, 19:23], image[40:46, 40:46] = 300, 60_000, 500
+    result = run([cd.Stage(Intensity(), 0, 200)], image)
+    pictures = close_ups(result)
+    assert [picture[12, 12, 0] > 200 for picture in pictures.values()] == [True] * 3
+    assert [picture[-1, 0, 0] for picture in pictures.values()] == [0] * 3
+    assert "shown 299× brighter" in text_of(result)
+
+
+def test_every_object_is_shown_before_the_surroundings_of_any(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(overview, "RUN_BYTES", 2 * 32 * 32)
+    image = np.full((160, 160), 5, np.uint16)
+    image[29:150:32, 29:100:32] = 2000
+    pictures = close_ups(run([cd.Stage(Intensity(), 0, 1000)], write_ome(tmp_path / "a.zarr", [image], 32)))
+    assert [picture[12, 12, 3] for picture in pictures.values()] == [255] * 12
+
+
+def test_close_ups_at_a_level_between_two_stored_ones(run):
+    image = np.zeros((128, 128), np.uint16)
+    image[80:92, 40:52] = 2000
+    result = run([cd.Stage(Intensity(), "0.5 um", 1000)], [image, image[::4, ::4]], voxel_size=0.25)
+    assert np.argwhere(close_ups(result)[1][..., 0]).tolist() == [[y, x] for y in range(9, 15) for x in range(9, 15)]
+    assert "9 µm²" in text_of(result)

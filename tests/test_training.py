@@ -31,7 +31,7 @@ def examples(image, labels, level=0, halo=(2, 2), holdout=0.0, background=None, 
     image = cd.open_image(image)
     marks = open_marks(labels, image, None, background, label, None, 0, None)
     view = View(image, image.level(level), (0,), cd.open_image)
-    return read_examples(marks, Split.of(marks, image.axes, holdout), view, level, (0,), halo, 0)
+    return read_examples(marks, Split.of(marks, image.axes, holdout), view, level, None, halo, 0)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,17 @@ def test_a_forest_cascade_finds_every_object(run, tmp_path, labels, options):
     (tmp_path / "model").rename(tmp_path / "moved")
     found = cd.evaluate(run(cd.load_cascade(tmp_path / "moved/recipe.toml"), IMAGE), MASK, iou=0.3)
     assert found.objects.f1 == 1
+
+
+def test_labels_in_equal_channels_and_a_level_between_two_stored_ones(run, tmp_path):
+    fine = np.kron(IMAGE, np.ones((2, 2), np.uint8))
+    levels, mask = [fine, fine[::4, ::4]], np.kron(MASK, np.ones((2, 2), np.uint8))
+    tifffile.imwrite(tmp_path / "mask.tif", np.dstack([mask] * 3), photometric="rgb")
+    options = QUICK | {"levels": "0.5 um", "voxel_size": 0.25}
+    trained = cd.train("forest", levels, tmp_path / "mask.tif", tmp_path / "model", **options)
+    result = run(trained.cascade, levels, voxel_size=0.25)
+    assert (trained.cascade.stages[0].level, result.labels.shape) == ("0.5 um", IMAGE.shape)
+    assert cd.evaluate(result, tmp_path / "mask.tif", iou=0.5).objects.f1 == 1
 
 
 def test_a_unet_learns_and_the_seed_decides_its_weights(run, tmp_path):

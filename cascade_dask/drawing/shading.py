@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from cascade_dask.image import Array, Image
 
 _HUES = {"green": (0, 1, 0), "magenta": (1, 0, 1), "blue": (0, 0.35, 1)}
 _QUANTILES = (0.005, 0.9998)
+_OWN_QUANTILE, _AROUND_QUANTILE = 0.98, 0.75
 _SAMPLE = 2**18
 _PROFILE_ROWS = 96
 
@@ -47,6 +48,22 @@ class Shading:
             return cls(low, high, np.ones((1, 3)), f"{names[0]}, " * (image.channels > 1) + f"values {spans[0]}")
         key = "; ".join(f"{name} in {hue}, {span}" for name, hue, span in zip(names, _HUES, spans, strict=False))
         return cls(low, high, np.array(list(_HUES.values())[: len(channels)]), key)
+
+    def gain(self, own: Array, around: Array) -> int:
+        """The whole factor that makes a dim object bright, from its `own` values and those `around` it.
+
+        Each has a row a channel. Most of the surroundings stay in range, so that a dark object is not washed out.
+        """
+        shares = []
+        for values, quantile in ((own, _OWN_QUANTILE), (around, _AROUND_QUANTILE)):
+            for row, low, high in zip(values, self.low, self.high, strict=True):
+                if high > low and len(finite := row[np.isfinite(row)]):
+                    shares.append((np.quantile(finite.astype(float), quantile) - low) / (high - low))
+        peak = max(shares, default=0)
+        return max(int(1 / peak), 1) if peak > 0 else 1
+
+    def brightened(self, gain: int) -> Shading:
+        return replace(self, high=self.low + (self.high - self.low) / gain)
 
     def rgb(self, voxels: Array) -> Array:
         """uint8 (rows, columns, 3) from (channels, rows, columns). (channels, columns) is drawn as a profile."""

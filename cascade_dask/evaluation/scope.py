@@ -16,7 +16,8 @@ from cascade_dask.planning.binding import bind
 from cascade_dask.planning.cascade import Cascade, Stage
 from cascade_dask.planning.layout import lay_out
 from cascade_dask.planning.region import own_coordinates, parse_region
-from cascade_dask.results.result import Result, read_identity
+from cascade_dask.results.records import read_run
+from cascade_dask.results.result import Result
 from cascade_dask.runtime.restriction import wanted
 from cascade_dask.runtime.session import Session
 
@@ -47,7 +48,7 @@ def shared_region(runs: Sequence[Result], region: Any) -> Box:
 
 def _stages(run: Result) -> list[dict[str, Any]]:
     """As the user gave them. The summary has them resolved, with default margins that a mask does not apply."""
-    return list(read_identity(run.folder)["stage"])
+    return list(read_run(run.folder)["identity"]["stage"])
 
 
 def _mask_stages(run: Result) -> list[dict[str, Any]]:

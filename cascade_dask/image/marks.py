@@ -20,6 +20,7 @@ from cascade_dask.image.colours import Colours
 from cascade_dask.image.pyramid import Image
 from cascade_dask.image.source import Array
 from cascade_dask.image.tiles import tile_shape
+from cascade_dask.storage import names
 
 # Every worker checks a mask as it loads it, so this is about a second's reading. It holds a 25 um mouse atlas.
 _SURVEYED_VOXELS = 2**28
@@ -42,12 +43,12 @@ def labels_if_run(source: Any) -> Any:
     if not isinstance(folder, str | os.PathLike):
         return source
     folder = os.path.expanduser(folder)
-    if os.path.isfile(f"{folder}/run.json"):
-        if not os.path.isfile(f"{folder}/summary.json") or not os.path.isdir(f"{folder}/labels.ome.zarr"):
+    if os.path.isfile(f"{folder}/{names.RUN}"):
+        if not os.path.isfile(f"{folder}/{names.SUMMARY}") or not os.path.isdir(f"{folder}/{names.LABELS}"):
             raise InputError(f"{folder} holds a cohort or an unfinished run. Give the folder of one finished run.")
     elif not isinstance(source, Run):
         return source
-    return f"{folder}/labels.ome.zarr"
+    return f"{folder}/{names.LABELS}"
 
 
 def colour_axes(source: Any, axes: Sequence[str]) -> str | None:

@@ -16,13 +16,15 @@ from cascade_dask.image import Array, Image
 from cascade_dask.readers import open_image
 from cascade_dask.readers.storage import each
 from cascade_dask.results import names
-from cascade_dask.results.digest import positions
+from cascade_dask.results.digest import EXTREMES, positions
 from cascade_dask.results.masks import Reason
 from cascade_dask.results.overview import Scene
 from cascade_dask.results.table_reading import Rows
 
 _LEAST_SIDE, _MOST_SIDE, _SURROUND = 24, 160, 1.6
 _FEW_CHUNKS = 64
+# What may be decoded for the objects themselves: about a second's worth from a disk, and a few from a server.
+_OBJECT_BYTES, _REMOTE_OBJECT_BYTES = 2**30, 2**28
 
 
 @dataclass
@@ -30,11 +32,13 @@ class CloseUp:
     """`window` is what is shown of `level`, and `bounds` the object's box there.
 
     `parts` are the boxes of the window that may be read. `picture` has an alpha channel, which is 0 elsewhere.
-    `mask` is the object's own pixels, or None if only its box is known.
+    `mask` is the object's own pixels, or None if only its box is known. `gain` is how much brighter it is shown than
+    the shared contrast would have it.
     """
 
     row: dict[str, float]
     level: int
+    voxel_size: tuple[float, ...] | None
     window: Box
     bounds: Box
     is_cut: bool
@@ -42,20 +46,24 @@ class CloseUp:
     parts: Sequence[Box] = ()
     picture: Array | None = None
     mask: Array | None = None
+    gain: int = 1
 
 
 class Gallery:
-    """Close-ups share one budget and one contrast, so that they can be compared. `fill` reads them."""
+    """Close-ups share one budget, and one contrast but for a stated gain. `fill` reads them."""
 
     def __init__(self, scene: Scene) -> None:
         assert scene.summary is not None
         self.scene, self.layout, self.stage = scene, scene.layout, scene.summary["stages"][-1]
         self.mask_name = names.mask(len(scene.summary["stages"]) - 1)
         self.channels = shown_channels(self.layout, self.stage["channels"])
-        self.ladder, self.shown = self.layout.ladder(), min(len(self.layout.spatial_axes), 2)
+        self.shown = min(len(self.layout.spatial_axes), 2)
+        # The last stage's level stands in for the one that it may have been computed from.
+        self.ladder = self.layout.ladder()
+        self.ladder[self.stage["level"]] = self.layout.level(self.stage["level"], self.stage.get("step"))
         self.items: dict[tuple[bool, float], CloseUp] = {}
         self._read: set[tuple[int, ...]] = set()
-        self._room, self._labels = scene.decoded_bytes, dict[int, Image]()
+        self._labels: dict[int, Image] = {}
 
     def add(self, rows: Rows, is_missed: bool = False) -> list[CloseUp]:
         found = []
@@ -75,22 +83,34 @@ class Gallery:
         if (image := self.scene.image) is None:
             return ""
         # The audit's finds come first, and then the groups take turns, so that a small budget leaves out none whole.
-        ordered = sorted(enumerate(self.items.items()), key=lambda pair: (not pair[1][0][0], pair[0] % 8))
-        items = [item for _, (_, item) in ordered if self._afford(item)]
-        read = each(lambda item: self._voxels(image, item), items, "://" in image.location)
+        turns = sorted(enumerate(self.items.items()), key=lambda pair: (not pair[1][0][0], pair[0] % EXTREMES))
+        items = [item for _, (_, item) in turns]
+        is_remote = "://" in image.location
+        self._choose_parts(items, _REMOTE_OBJECT_BYTES if is_remote else _OBJECT_BYTES)
+        items = [item for item in items if item.parts]
+        read = each(lambda item: self._voxels(image, item), items, is_remote)
         if not read:
             return ""
         shading = Shading.of(image, self.channels, np.hstack([voxels[:, seen] for voxels, seen in read]))
         for item, (voxels, seen) in zip(items, read, strict=True):
-            rgb = shading.rgb(voxels)
+            item.gain = shading.gain(voxels[:, seen & self._own_pixels(item)], voxels[:, seen])
+            rgb = shading.brightened(item.gain).rgb(voxels)
             item.picture = np.dstack([rgb, np.broadcast_to(seen * np.uint8(255), rgb.shape[:2])])
         return shading.key
+
+    def _own_pixels(self, item: CloseUp) -> Array:
+        """The object's pixels in the window, or failing that its box."""
+        if item.mask is not None and item.mask.any():
+            return item.mask
+        inside = np.zeros((1, *item.window.shape), bool)
+        inside[:, *item.bounds.meet(item.window).within(item.window)] = True
+        return np.asarray(self._flat(inside)[0])
 
     def _framed(self, row: dict[str, float], centre: Array, box: Box) -> CloseUp:
         """A square around the object, at the finest level that shows it whole."""
         for index in range(self.stage["level"], max(len(self.layout), self.stage["level"] + 1)):
             level = self.ladder[index]
-            bounds = map_box(box, self.ladder[0], level)
+            bounds = map_box(box, self.layout.levels[0], level)
             if max(bounds.shape[-self.shown :]) * 1.1 <= _MOST_SIDE:
                 break
         longest = max(bounds.shape[-self.shown :])
@@ -103,21 +123,46 @@ class Gallery:
         voxel = level.voxel_size[-1] if level.voxel_size else None
         step = 1 if voxel else level.factors[-1]
         length, text = scale_bar(shape[-1] * step * 0.4, voxel)
-        return CloseUp(row, index, Box.between(lo, lo + shape), bounds, longest > side, (length / step, text))
+        return CloseUp(
+            row, index, level.voxel_size, Box.between(lo, lo + shape), bounds, longest > side, (length / step, text)
+        )
 
-    def _afford(self, item: CloseUp) -> bool:
-        item.parts = self._examined(item) if self.scene.frugal and item.level == self.stage["level"] else [item.window]
+    def _choose_parts(self, items: list[CloseUp], object_bytes: int) -> None:
+        """Every object itself is paid for before the surroundings of any."""
+        pieces = [self._pieces(item) for item in items]
+        for is_object, room in ((True, object_bytes), (False, self.scene.decoded_bytes)):
+            for item, own in zip(items, pieces, strict=True):
+                parts = [part for part in own if bool(part.meet(item.bounds).size) == is_object]
+                fresh, cost = self._cost(item, parts)
+                if cost <= room and (is_object or item.parts):
+                    room -= cost
+                    self._read |= fresh
+                    item.parts = [*item.parts, *parts]
+
+    def _pieces(self, item: CloseUp) -> list[Box]:
+        """What may be read of the window, cut where large chunks meet."""
+        parts = self._examined(item) if self.scene.frugal and item.level == self.stage["level"] else [item.window]
+        chunks = self.ladder[item.level].chunks
+        if not self._is_stored(item.level) or item.window.cells(chunks).size > _FEW_CHUNKS:
+            return parts
+        return sorted({piece for part in parts for piece in part.tiles(chunks)})
+
+    def _cost(self, item: CloseUp, parts: list[Box]) -> tuple[set[tuple[int, ...]], int]:
+        """The chunks that `parts` add to those read, and their decoded bytes."""
         index = min(item.level, len(self.layout) - 1)
-        stored = self.ladder[index]
-        spans = [map_box(part, self.ladder[item.level], stored).cells(stored.chunks) for part in item.parts]
+        stored = self.layout.levels[index]
+        spans = [map_box(part, self.ladder[item.level], stored).cells(stored.chunks) for part in parts]
         # Large chunks are shared between close-ups, and cached. Where there are many they are small, or too many.
         fresh = {(index, *at) for span in spans if span.size <= _FEW_CHUNKS for at in span.points()} - self._read
         count = len(fresh) + sum(span.size for span in spans if span.size > _FEW_CHUNKS)
-        if not spans or (cost := count * chunk_bytes(self.layout, stored, len(self.channels))) > self._room:
-            return False
-        self._room -= cost
-        self._read |= fresh
-        return True
+        return fresh, count * chunk_bytes(self.layout, stored, len(self.channels))
+
+    def _step(self, index: int) -> Sequence[float] | None:
+        step: Sequence[float] | None = self.stage.get("step")
+        return step if index == self.stage["level"] else None
+
+    def _is_stored(self, index: int) -> bool:
+        return index < len(self.layout) and self._step(index) is None
 
     def _examined(self, item: CloseUp) -> list[Box]:
         """The parts of the window that lie in chunks which the last stage has read."""
@@ -127,14 +172,15 @@ class Gallery:
         ran = ~np.isin(self._reasons.read(0, near)[0], (Reason.SKIPPED, Reason.ACCEPTED))
         if ran.all():
             return [item.window]
-        unit = level.chunks if item.level < len(self.layout) else (1,) * len(halo)
+        unit = level.chunks if self._is_stored(item.level) else (1,) * len(halo)
         read = (Box.between(at, at + 1).scale(blocks.cell).grow(halo) for at in np.argwhere(ran) + near.lo)
         return [part for part in {box.cells(unit).scale(unit).meet(item.window) for box in read} if part.size]
 
     def _voxels(self, image: Image, item: CloseUp) -> tuple[Array, Array]:
         """The window's voxels, and which of them were read."""
         voxels = np.zeros((len(self.channels), *item.window.shape), image.dtype)
-        seen, source = np.zeros((1, *item.window.shape), bool), image.source(item.level)
+        seen = np.zeros((1, *item.window.shape), bool)
+        source = image.source(item.level, step=self._step(item.level))
         for part in item.parts:
             voxels[:, *part.within(item.window)] = source.read(part, self.channels)
             seen[:, *part.within(item.window)] = True

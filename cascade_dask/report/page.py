@@ -53,7 +53,7 @@ def page(scene: Scene, notes: list[str], time: int | None = None) -> str:
     missed = gallery.add(scene.missed.best, is_missed=True) if scene.missed else []
     key = gallery.fill()
     last, sample = summary["stages"][-1], objects.sample
-    voxel, joined = layout.level(last["level"]).voxel_size, last["object_axes"]
+    voxel, joined = layout.level(last["level"], last.get("step")).voxel_size, last["object_axes"]
     unit = "µm" + " ²³"[joined - 1].strip() if voxel else f"voxels of level {last['level']}"
     size = math.prod(voxel[-joined:]) if voxel else 1
     histograms = [
