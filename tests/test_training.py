@@ -156,7 +156,7 @@ def test_only_the_labelled_part_of_a_huge_image_is_read(tmp_path):
     [
         (STROKES, {}, "hold 0, 1, 2, which could be strokes or a mask"),
         (STROKES * 127, {}, "hold 0, 127, 254, which could be strokes or a mask"),
-        (STROKES, {"background": 5}, "background is 5, but the labels .* hold only 0, 1, 2"),
+        (STROKES, {"background": 5}, "background is 5, but the marks .* hold only 0 .*, 1 .*, 2 "),
         (MASK, {"background": 1}, "mark no object"),
         (MASK | True, {}, "mark no background"),
         (MASK & False, {}, "are 0 in all of"),
