@@ -69,3 +69,12 @@ def test_other_formats(tmp_path):
 def test_what_is_ambiguous_or_wrong_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(("image", "points"), [("placeholder.tif", [[5, 2, 3]]), ("a.tif", [[0, 2, 3], [4, 2, 3]])])
+def test_cellfinder_rejects_type_1_and_imagej_counts_slices_from_1(tmp_path, image, points):
+    marker = "<Marker><MarkerX>3</MarkerX><MarkerY>2</MarkerY><MarkerZ>{}</MarkerZ></Marker>"
+    types = "".join(f"<Marker_Type><Type>{n}</Type>{marker.format(z)}</Marker_Type>" for n, z in ((1, 1), (2, 5)))
+    about = f"<Image_Properties><Image_Filename>{image}</Image_Filename></Image_Properties>"
+    text = f"<CellCounter_Marker_File>{about}<Marker_Data>{types}</Marker_Data></CellCounter_Marker_File>"
+    assert read(tmp_path, text, "cells.xml") == points

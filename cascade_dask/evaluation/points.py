@@ -107,8 +107,15 @@ def _markers(path: Path) -> dict[str, Array]:
     root = ElementTree.parse(path).getroot()
     if root.tag != "CellCounter_Marker_File":
         raise InputError(f"{path} holds <{root.tag}>, but must be a Cell Counter marker file")
-    markers = list(root.iter("Marker"))
-    return {axis: np.array([m.findtext(f"Marker{axis.upper()}") for m in markers], float) for axis in "zyx"}
+    image, markers = root.findtext("Image_Properties/Image_Filename"), list(root.iter("Marker"))
+    # cellfinder names no real image. Its type 2 is a cell, and type 1 a candidate, rejected if any is classified.
+    is_cellfinder = image == "placeholder.tif"
+    if is_cellfinder:
+        markers = root.findall(".//Marker_Type[Type='2']/Marker") or markers
+    columns = {axis: np.array([m.findtext(f"Marker{axis.upper()}") for m in markers], float) for axis in "zyx"}
+    if image and not is_cellfinder and (columns["z"] >= 1).all():
+        columns["z"] -= 1  # ImageJ counts slices from 1.
+    return columns
 
 
 def _header(cells: Sequence[str], name: str, axes: tuple[str, ...], needed: list[str]) -> dict[str, int] | None:

@@ -15,7 +15,7 @@ _SIZES = {"size", "sizes", "dimension", "dimensions", "width", "height", "depth"
 _SPACINGS = {"spacing", "resolution", "res", "scale", "step", "pitch", "calibration", "interval"}
 _FILLERS = {"per", "in", "of", "image", "slide", "scan", "unit", "units", "aperio", "openslide"}
 _RUN_TOGETHER = re.compile(r"(voxel|pixel|physical|mpp|[xyz]+(?=step|size|res|spacing))(size(?=[xyz]+$))?(.+)")
-_LENGTH = re.compile(r"(.*?)\s*([^\W\d_]+)(?:\s*(?:/|per)\s*(?:px|pixel|voxel))?", re.IGNORECASE)
+_LENGTH = re.compile(r"(.*?[\d.])\s*([^\W\d_]+)(?:\s*(?:/|per)\s*(?:px|pixel|voxel))?", re.IGNORECASE)
 
 
 class SizeColumn(NamedTuple):
