@@ -199,7 +199,7 @@ def _rates(result: Result, truth: Any, dense: Result, region: Box, options: Mapp
     dense_blocks = blocks.of_layer(_labels_of(dense))
     if has_own_masks(result, truth) and (unmatched := true & ~dense_blocks).any():
         lo = (np.argwhere(unmatched) + blocks.box.lo) * blocks.grid.cell
-        true[unmatched] = under_masks(result)(lo, lo + blocks.grid.cell, level)
+        true[unmatched] = under_masks(result)(lo, np.add(lo, blocks.grid.cell, dtype=np.int64), level)
     # The paper's rule decides for all the blocks under a gate's block at once; a footprint, for each alone.
     parent = np.ones(len(level.shape), int)
     if result.summary["recipe"]["rule"] == "chunk":

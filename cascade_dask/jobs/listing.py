@@ -93,7 +93,7 @@ def _place(image: Any, index: int) -> str:
 def _part(entry: Entry) -> dict[str, str]:
     """The settings that pick a part of a file, by which several rows may share one."""
     options = entry.source.options if isinstance(entry.source, Image) else entry.options
-    part = {key: str(options[key]) for key in ("series", "time", "channel") if key in options}
+    part: dict[str, str] = {key: str(options[key]) for key in ("series", "time", "channel") if key in options}
     if entry.mask is not None:
         part["mask"] = entry.mask if "://" in entry.mask else os.path.realpath(entry.mask)
     return part
