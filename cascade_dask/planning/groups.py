@@ -12,6 +12,9 @@ from cascade_dask.planning.window import Window
 
 _GROUP_VOXELS = 2**24
 _GROUP_BLOCKS = 2**12
+_JOB_GROUPS = 256
+# About a gigabyte of voxels, which is seconds of work for the cheapest detector.
+_JOB_GROUPS_UNDER_WIDE_CHUNKS = 32
 # Scratch is taken to hold this much on any machine, since blocks must not depend on the disk at hand.
 _UNDER_BLOCK_BYTES = 2**31
 # As deep as a block of a stored level.
@@ -54,6 +57,12 @@ def blocks_per_group(bound: Bound, block: Shape, image: Image) -> Shape:
         count[axis] *= 2
         size[axis] *= 2
     return tuple(count)
+
+
+def groups_per_job(bound: Bound, tiling: Tiling) -> int:
+    """The most groups in a job. Where they share chunks, long jobs would each need planes of their own in scratch."""
+    share_chunks = Box.of(bound.level.chunks).cells(tiling.groups.cell).size > 1
+    return _JOB_GROUPS_UNDER_WIDE_CHUNKS if share_chunks else _JOB_GROUPS
 
 
 def running_order(bound: Bound, tiling: Tiling, groups: Ints) -> Ints:

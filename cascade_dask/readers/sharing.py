@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from cascade_dask.errors import blame
+from cascade_dask.geometry import Box
 from cascade_dask.image import Image
 from cascade_dask.readers.assemble import Arranged
 from cascade_dask.readers.scratch import Scratch, scratch_folder
@@ -20,6 +21,8 @@ from cascade_dask.readers.stored import Stored
 _BLOCK_SIDE = {1: 4096, 2: 256, 3: 64}
 # A block with its halo meets up to eight times as much, which is all of a worker's cache of local chunks.
 _AWKWARD_BYTES = 2**23
+# Past this many under a block, even finding them in a cache takes longer than reading the block from scratch.
+_AWKWARD_CHUNKS = 512
 # Remote chunks of a good shape are needed again only by the halos of blocks that run at about the same time.
 _REMOTE_BYTES = 2**29
 
@@ -45,7 +48,7 @@ def decoded_once(
     levels = {
         index: (source, [axis for axis, name in zip(source.order, image.axes, strict=True) if name != "t"])
         for index, source in enumerate(image.sources)
-        if isinstance(source, Arranged) and math.prod(source.array.chunks) > 1
+        if isinstance(source, Arranged) and math.prod(image.levels[index].chunks) > 1
     }
     awkward = [index for index, (source, spatial) in levels.items() if _is_awkward(source.array, spatial)]
     chosen = list(levels) if "://" in image.location else awkward
@@ -66,7 +69,8 @@ def decoded_once(
 
 
 def _is_awkward(array: Stored, spatial: Sequence[int]) -> bool:
-    """Whether a usual block needs much decoded, with all the channels and time points that its chunks hold."""
+    """Whether a usual block needs many chunks, or much decoded: with all the channels and times that they hold."""
     side = _BLOCK_SIDE[len(spatial)]
     under = (max(chunk, side) if axis in spatial else chunk for axis, chunk in enumerate(array.chunks))
-    return math.prod(map(min, under, array.shape)) * array.dtype.itemsize > _AWKWARD_BYTES
+    box = Box.of(map(min, under, array.shape))
+    return box.size * array.dtype.itemsize > _AWKWARD_BYTES or box.cells(array.chunks).size > _AWKWARD_CHUNKS

@@ -148,7 +148,12 @@ class Chunked(Located):
     def read_many(self, boxes: Sequence[Box]) -> list[Array]:
         cells = [box.cells(self.chunks) for box in boxes]
         indices = [index for span in cells for index in span.points()]
-        chunks = dict(zip(indices, self._fetched(indices), strict=True))
+        # Opening a picture has decoded it, and left it in the cache.
+        chunks = {
+            index: chunk for index in indices if (chunk := self.cache.get((self.location.url, index))) is not None
+        }
+        if missing := [index for index in indices if index not in chunks]:
+            chunks.update(zip(missing, self._fetched(missing), strict=True))
         arrays = []
         for box, span in zip(boxes, cells, strict=True):
             if span.size == 1:  # It may be too large to copy.
