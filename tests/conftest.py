@@ -71,6 +71,7 @@ def deep_tree(monkeypatch):
     monkeypatch.setattr(merge, "LEAF_GROUPS", 3)
     monkeypatch.setattr(merge, "FAN_IN", 3)
     monkeypatch.setattr(merge, "PART_ROWS", 16)
+    monkeypatch.setattr(merge, "BORDER_RUNS", 2**10)
     monkeypatch.setattr(merge_tasks, "SAMPLE_EVERY", 4)
 
 

@@ -39,6 +39,18 @@ class Pieces(NamedTuple):
     def join(cls, parts: Sequence[Pieces]) -> Pieces:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
+    @classmethod
+    def unpacked(cls, rows: NDArray[Any]) -> Pieces:
+        return cls(*(rows[field] for field in cls._fields))
+
+    def packed(self) -> NDArray[Any]:
+        """As one structured array."""
+        fields = self._asdict().items()
+        rows = np.empty(len(self.key), np.dtype([(name, c.dtype, c.shape[1:]) for name, c in fields], align=True))
+        for name, column in fields:
+            rows[name] = column
+        return rows
+
     def take(self, which: Any) -> Pieces:
         return Pieces(*(column[which] for column in self))
 

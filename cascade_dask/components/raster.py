@@ -67,14 +67,6 @@ class Raster:
                 seconds.append(low[owner] + rank)
         return np.concatenate(firsts), np.concatenate(seconds)
 
-    def links(self, start: Ints, stop: Ints) -> tuple[Ints, Ints]:
-        """Enough of the pairs that touch to connect the same runs. Those that lie end to end are searched as one."""
-        along = stop[:-1] == start[1:]
-        begins, ends = (np.flatnonzero(~np.r_[parts][: len(start)]) for parts in ((False, along), (along, False)))
-        first, second = self.touching(start[begins], stop[ends])
-        along = np.flatnonzero(along)
-        return np.r_[along, begins[first]], np.r_[along + 1, begins[second]]
-
     def reached(self, start: Ints, stop: Ints, grid: Grid) -> tuple[Ints, Ints]:
         """Every pair of a run, which lies in one cell of `grid`, and another cell that it touches."""
         lo, hi = self.bounds(start, stop)

@@ -67,9 +67,6 @@ def encode(
     mask: NDArray[np.bool_], values: Sequence[NDArray[Any]], corner: Shape, raster: Raster, keep_values: bool = False
 ) -> list[Runs]:
     """The runs of a block whose first voxel is at `corner`, in parts. `values` have the shape of `mask`."""
-    if keep_values:
-        start = np.argwhere(mask) @ raster.strides[-mask.ndim :] + int(raster.keys(np.array(corner)))
-        return [Runs(start, start + 1, np.stack([array[mask] for array in values], axis=1, dtype=np.float64))]
     width = mask.shape[-1]
     rows = np.flatnonzero(mask.reshape(-1, width).any(axis=1))
     rows_per_part = max(PART_VALUES // (width * len(values)), 1)

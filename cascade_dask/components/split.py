@@ -1,98 +1,105 @@
-"""Divides a component into the round objects that touch in it. The answer depends on its voxels alone."""
+"""Divides a component into the round objects that touch in it. The answer depends on its voxels and scores alone."""
 
-import functools
+import math
 
 import numpy as np
-from scipy import ndimage
 from scipy.spatial import KDTree
-from skimage.segmentation import watershed
 
-from cascade_dask.components.peaks import lone_peaks
-from cascade_dask.components.pieces import Pieces
+from cascade_dask.components import valleys
+from cascade_dask.components.peaks import lone_peaks, watershed
 from cascade_dask.components.raster import Raster
-from cascade_dask.geometry import Ints, by_value
+from cascade_dask.components.solid import Solid, blur, distance
+from cascade_dask.geometry import Ints
 from cascade_dask.image import Array
-
-MAX_SPLIT_VOXELS = 2**26
-"""A component whose bounding box holds more is left whole."""
 
 # Lengths are in diameters.
 _BLUR = 0.06
 _LEAST_DEPTH = 0.12
 _LEAST_APART = 0.5
 _NECK = 0.92
+_WIDEST_SINGLE = 2.5  # Six objects that touch in a ring span 3.
+_DEPTH_STEPS = 1024  # Depths are kept in 16 bits, as whole numbers of so many steps to a diameter.
 
 
-def divided(
-    voxels: Pieces,
-    label: Ints,
-    components: Pieces,
-    unclosed: Ints,
-    diameter: tuple[float, ...],
-    min_size: int,
-    connectivity: int,
-) -> tuple[Ints, Array, int]:
-    """New labels for `voxels`, whose `label` is their row in `components`; which stay loose; and a count.
+class Splitter:
+    """A watershed on the distance to the background, whose parts the scores may join again.
 
-    A closed component that is marked and large enough is divided. One among `unclosed` stays loose, with a label for
-    each voxel, until it is closed. One past the limit is neither, and is counted once it is closed: a component only
-    grows, so this does not depend on how it was put together. `diameter` is in voxels on each axis, and 0 on those
-    that objects do not extend along.
+    `diameter` is in voxels on each axis, and 0 on those that objects do not extend along.
     """
-    fits = (components.hi - components.lo).prod(axis=1, dtype=np.float64) <= MAX_SPLIT_VOXELS
-    is_open = np.isin(np.arange(len(fits)), unclosed)
-    wanted = ~is_open & components.marked & (components.voxels >= min_size)
-    loose, axes = (is_open & fits)[label], np.flatnonzero(diameter)
-    part, rows = np.cumsum(loose) * loose, np.flatnonzero((wanted & fits)[label])
-    for _, members in by_value(label[rows]):
-        part[rows[members]] = _parts(voxels.lo[rows[members]][:, axes], np.array(diameter)[axes], connectivity)
-    return np.unique(label * (len(label) + 1) + part, return_inverse=True)[1], loose, int((wanted & ~fits).sum())
+
+    def __init__(self, raster: Raster, diameter: tuple[float, ...]) -> None:
+        self.raster = raster
+        self.axes = np.flatnonzero(diameter)
+        self.diameter = np.array(diameter)[self.axes]
+        self._strides = raster.strides[self.axes]
+        self._weights = [_gaussian(max(_BLUR * size, 0.5)) for size in self.diameter]
+        self._connected = _neighbour_rows(raster)
+        self._around = _neighbour_rows(Raster(raster.shape, raster.joined, raster.joined))
+        unit_ball = math.pi ** (len(self.axes) / 2) / math.gamma(len(self.axes) / 2 + 1)
+        self._typical_voxels = unit_ball * float((self.diameter / 2).prod())
+
+    def has_room(self, extents: Ints) -> Array:
+        """Whether two objects' centres fit in each of the bounding boxes of these extents."""
+        room = np.maximum((extents[:, self.axes] + 1) / self.diameter - 2 * _LEAST_DEPTH, 0)
+        return np.asarray(np.linalg.norm(room, axis=1) >= _LEAST_APART)
+
+    def parts(self, component: Solid, extent: Ints, scores: Array) -> tuple[Ints, Ints]:
+        """The places in a component's map at which a part begins or goes on, and the number of that part.
+
+        `extent` is that of its bounding box, and `scores` is its map of scores.
+        """
+        solid = self._filled(component, extent)
+        depth = self._depth(solid)
+        seeds = self._seeds(solid, depth)
+        if len(seeds) < 2:
+            return np.zeros(1, np.int64), np.zeros(1, np.int64)
+        part = watershed(solid, depth, self._connected, seeds)
+        if solid is not component:
+            scores = solid.spread(component, scores, scores.min())
+        whole = valleys.joined(solid, part, depth, scores, self._connected, _DEPTH_STEPS)
+        begins = np.append(0, np.flatnonzero(part[1:] != part[:-1]) + 1)
+        return component.places(solid.keys(begins)), whole[part[begins]]
+
+    def _filled(self, component: Solid, extent: Ints) -> Solid:
+        """A dark nucleus or a speck of noise leaves a hole, around which the distance would have several peaks.
+
+        In a large component, a hole with room for a whole object is the space within a loop or a ring of objects.
+        """
+        if len(self.raster.shape) == 1:
+            return component
+        may_be_single = (extent[self.axes] <= _WIDEST_SINGLE * self.diameter).all()
+        across = self._strides[self._strides > 1]
+        largest = math.inf if may_be_single else self._typical_voxels
+        return component.filled(int(self.raster.strides[-2]), np.append(across, -across), largest)
+
+    def _depth(self, solid: Solid) -> Array:
+        depth = distance(solid, self._strides, _DEPTH_STEPS / self.diameter)
+        for stride, weights in zip(self._strides, self._weights, strict=True):
+            blur(solid, depth, stride, weights)
+        return np.asarray(np.minimum(depth, np.iinfo(np.uint16).max, out=depth).astype(np.uint16))
+
+    def _seeds(self, solid: Solid, depth: Array) -> Ints:
+        """The peaks that are deep enough, have a neck between them and any deeper one, and lie far enough from it."""
+        peaks = lone_peaks(solid, depth, self._around, _LEAST_DEPTH * _DEPTH_STEPS, _NECK)
+        if len(peaks) < 2:
+            return peaks
+        points = self.raster.points(solid.keys(peaks))[:, self.axes]
+        # From the component's own corner, so that rounding does not depend on where it lies.
+        pairs = KDTree((points - points.min(axis=0)) / self.diameter).query_pairs(_LEAST_APART, output_type="ndarray")
+        kept = np.ones(len(peaks), bool)
+        for deeper, other in pairs[np.argsort(pairs[:, 0])]:
+            kept[other] &= ~kept[deeper]
+        return np.asarray(peaks[kept])
 
 
-def _parts(points: Ints, diameter: Array, connectivity: int) -> Ints | int:
-    points = points - points.min(axis=0) + 1
-    shape = points.max(axis=0) + 2
-    if np.linalg.norm(np.maximum((shape - 1) / diameter - 2 * _LEAST_DEPTH, 0)) < _LEAST_APART:
-        return 0
-    mask = np.zeros(shape, bool)
-    mask[*points.T] = True
-    # A dark nucleus or a speck of noise leaves a hole, around which the distance would have several peaks.
-    outside = ndimage.label(~mask)[0]
-    depth = ndimage.distance_transform_edt(outside != outside.flat[0], 1 / diameter)
-    for axis, size in enumerate(diameter.tolist()):
-        depth = ndimage.correlate1d(depth, _blur(size), axis, mode="constant")
-    seeds = _seeds(depth, diameter)
-    if len(seeds) < 2:
-        return 0
-    markers = np.zeros(shape, np.int32)
-    markers[*seeds.T] = np.arange(1, len(seeds) + 1)
-    basins = watershed(-depth, markers, min(connectivity, mask.ndim), mask=outside != outside.flat[0])
-    return np.asarray(basins[*points.T] - 1)
+def _neighbour_rows(raster: Raster) -> Ints:
+    """A voxel's neighbours, in the form that `solid.neighbours` takes."""
+    steps = raster.steps[raster.steps[:, -1] == 0]
+    reach = np.count_nonzero(steps, axis=1) < raster.connectivity
+    return np.vstack([(0, 1), np.column_stack([raster.keys(steps), reach])]).astype(np.int64)
 
 
-def _seeds(depth: Array, diameter: Array) -> Ints:
-    """The peaks that are deep enough, have a neck between them and any deeper one, and lie far enough from it."""
-    rimmed = np.zeros(np.add(depth.shape, 2))
-    rimmed[(slice(1, -1),) * depth.ndim] = depth
-    found = lone_peaks(rimmed.ravel(), _around(depth.ndim) @ rimmed.strides // rimmed.itemsize, _LEAST_DEPTH, _NECK)
-    if len(found) < 2:
-        return found
-    peaks = np.column_stack(np.unravel_index(found, rimmed.shape)) - 1
-    kept = np.ones(len(peaks), bool)
-    for deeper, other in sorted(KDTree(peaks / diameter).query_pairs(_LEAST_APART)):
-        kept[other] &= ~kept[deeper]
-    return np.asarray(peaks[kept])
-
-
-@functools.cache
-def _around(ndim: int) -> Ints:
-    return Raster((1,) * ndim, ndim, ndim).steps
-
-
-@functools.cache
-def _blur(diameter: float) -> Array:
-    """Kept, since making the weights takes longer than applying them to a cell."""
-    sigma = max(_BLUR * diameter, 0.5)
+def _gaussian(sigma: float) -> Array:
     radius = int(2.5 * sigma + 0.5)
     weights = np.exp(-0.5 / sigma**2 * np.arange(-radius, radius + 1) ** 2)
     return np.asarray(weights / weights.sum())

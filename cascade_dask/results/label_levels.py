@@ -25,10 +25,13 @@ class Rung(NamedTuple):
     array: SparseZarr
 
 
-def rungs(labels: SparseZarr, image: Image, index: int) -> list[Rung]:
-    """`labels` are at level `index`. The image's stored levels follow, then computed ones until one is small."""
+def rungs(labels: SparseZarr, image: Image, first: Level, index: int) -> list[Rung]:
+    """The labels' levels: `first`, then the image's coarser stored ones, then computed ones until one is small.
+
+    `first` is the image's level `index`, or lies between that and the next.
+    """
     ladder, spatial = image.ladder(), len(image.spatial_axes)
-    found = [Rung(ladder[index], labels)]
+    found = [Rung(first, labels)]
     for number, level in enumerate(ladder[index + 1 :], 1):
         if index + number >= len(image) and max(found[-1].level.shape[-spatial:]) <= _SMALL_ENOUGH:
             break

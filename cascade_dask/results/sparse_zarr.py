@@ -75,21 +75,19 @@ class SparseZarr:
 
     def write(self, points: Ints, lengths: Ints, values: Array) -> None:
         """Write every shard that holds one of these runs, which are in raster order and each within a chunk."""
+        for shard, rows in by_value(self.shards.ids(points // self.shards.cell)):
+            self.write_shard(shard, self.painted(points[rows], lengths[rows], values[rows]))
+
+    def painted(self, points: Ints, lengths: Ints, values: Array) -> Iterator[tuple[int, Array]]:
+        """The id and the voxels of each chunk that holds one of these runs, which all lie in one shard."""
         size = math.prod(self.chunk)
-        shard_index, inner = np.divmod(points, self.shards.cell)
-        chunk_index, place = np.divmod(inner, self.chunk)
-        chunk_ids, offsets = self.chunks.ids(chunk_index), np.ravel_multi_index(tuple(place.T), self.chunk)
-
-        def painted(in_shard: Ints) -> Iterator[tuple[int, Array]]:
-            for chunk, members in by_value(chunk_ids[in_shard]):
-                rows = in_shard[members]
-                yield chunk, paint(offsets[rows], lengths[rows], values[rows], size, self.dtype)
-
-        for shard, in_shard in by_value(self.shards.ids(shard_index)):
-            self.write_shard(shard, painted(in_shard))
+        chunk_index, place = np.divmod(points % self.shards.cell, self.chunk)
+        offsets = np.ravel_multi_index(tuple(place.T), self.chunk)
+        for chunk, rows in by_value(self.chunks.ids(chunk_index)):
+            yield chunk, paint(offsets[rows], lengths[rows], values[rows], size, self.dtype)
 
     def write_shard(self, shard: int, chunks: Iterable[tuple[int, Array]]) -> None:
-        """Write a shard from the id and the voxels of each chunk that is not all 0."""
+        """Write a shard from the id and the voxels of each chunk that is not all 0, if there is any."""
         from imagecodecs import zstd_encode
 
         dtype = np.dtype(self.dtype).newbyteorder("<")
@@ -100,13 +98,14 @@ class SparseZarr:
             index[chunk] = len(content), len(packed)
             content += packed
         key = "/".join(map(str, np.unravel_index(shard, self.shards.shape)))
-        self.folder.write(f"{self.path}/c/{key}", bytes(content) + index.tobytes())
+        if content:
+            self.folder.write(f"{self.path}/c/{key}", bytes(content) + index.tobytes())
 
 
-def chunk_for(shard: Shape, run_length: int) -> Shape:
-    """A chunk that divides `shard`, and cuts no run that lies within a cell of `run_length`."""
+def chunk_for(shard: Shape, run_length: int, voxels: int = _CHUNK_VOXELS) -> Shape:
+    """A chunk that divides `shard` and cuts no run within a cell of `run_length`, with at most `voxels` if it can."""
     chunk = list(shard)
-    while math.prod(chunk) > _CHUNK_VOXELS:
+    while math.prod(chunk) > voxels:
         free = [*chunk[:-1], chunk[-1] // run_length]
         axes = [axis for axis, n in enumerate(free) if n > 1]
         if not axes:

@@ -44,13 +44,6 @@ def reached(plan: StagePlan, start: Ints, pieces: Pieces) -> tuple[Ints, Ints]:
     return run, plan.tiling.groups.ids(cell)
 
 
-def same_sighting(block: Ints, serial: Ints) -> tuple[Ints, Ints]:
-    """Pairs of runs that join all those of each sighting."""
-    order = np.lexsort((serial, block))
-    same = np.flatnonzero((np.diff(block[order]) == 0) & (np.diff(serial[order]) == 0))
-    return order[same], order[same + 1]
-
-
 def within_group(plan: StagePlan, start: Ints, lo: Ints, hi: Ints, beyond: int = 0) -> tuple[Ints, Ints]:
     """Boxes, cut to the group of their run."""
     cell = plan.tiling.groups.cell
