@@ -73,7 +73,9 @@ FOREGROUNDS = {
 
 def worker_peak(*args):
     """Run a command with one worker. Gives the worker's peak resident bytes, and its CPU seconds."""
-    process = psutil.Popen([COMMAND, *map(str, args), "--workers", "1"], stdout=subprocess.DEVNULL)
+    process = psutil.Popen(
+        [COMMAND, *map(str, args), "--workers", "1"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     peak, seconds = 0, 0.0
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -94,7 +96,7 @@ def foreground(name):
         zarr.create_array(folder / "a.zarr", data=voxels, chunks=(1, 64, 64, 64)[-voxels.ndim :], dimension_names=axes)
         stage = f'[[stage]]\nchannel = 0\ndetector = {{ kind = "intensity" }}\n{keys}\n'
         (folder / "recipe.toml").write_text(f"connectivity = {connectivity}\n{stage}")
-        peak, seconds = worker_peak("run", folder / "recipe.toml", folder / "a.zarr", "-o", folder / "out", "--quiet")
+        peak, seconds = worker_peak("run", folder / "recipe.toml", folder / "a.zarr", "-o", folder / "out")
         objects = cd.open_result(folder / "out").summary["objects"]
     figure = f"{objects:,} objects, {peak / 1e6:.0f} MB in the worker, {seconds:.1f} s of its CPU"
     report(name, figure, "1 GB", peak <= WORKER_BYTES)
