@@ -13,7 +13,7 @@ from cascade_dask import checks
 from cascade_dask.errors import CascadeWarning, InputError, blame
 from cascade_dask.results import names
 from cascade_dask.results.cohort import Cohort, as_output
-from cascade_dask.results.inventory import check_image, check_table
+from cascade_dask.results.inventory import check_table
 from cascade_dask.results.result import Result
 from cascade_dask.storage.atomic import atomic_output
 from cascade_dask.storage.contents import NOTHING, Contents
@@ -107,8 +107,6 @@ def _job(result: Result, to: str, path: str | os.PathLike[str], options: dict[st
         raise InputError(
             f"the run has {count:,} objects, past the limit of {kind.most:,} for {to}. Run it on a region."
         )
-    if to == "qupath" and not result.summary["stages"][-1]["boxes"]:
-        check_image(result.folder, result.summary, names.LABELS)
     target = check_output(path, _VIEWER if to == "neuroglancer" else _FILE, result.inputs, overwrite)
     if kind.needs_suffix and target.suffix.lower() not in kind.suffixes:
         endings = " or ".join(kind.suffixes)
