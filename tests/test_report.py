@@ -344,3 +344,11 @@ def test_every_object_is_shown_before_the_surroundings_of_any(run, tmp_path, mon
     image[29:150:32, 29:100:32] = 2000
     pictures = close_ups(run([cd.Stage(Intensity(), 0, 1000)], write_ome(tmp_path / "a.zarr", [image], 32)))
     assert [picture[12, 12, 3] for picture in pictures.values()] == [255] * 12
+
+
+def test_close_ups_at_a_level_between_two_stored_ones(run):
+    image = np.zeros((128, 128), np.uint16)
+    image[80:92, 40:52] = 2000
+    result = run([cd.Stage(Intensity(), "0.5 um", 1000)], [image, image[::4, ::4]], voxel_size=0.25)
+    assert np.argwhere(close_ups(result)[1][..., 0]).tolist() == [[y, x] for y in range(9, 15) for x in range(9, 15)]
+    assert "9 µm²" in text_of(result)

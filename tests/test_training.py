@@ -49,6 +49,17 @@ def test_a_forest_cascade_finds_every_object(run, tmp_path, labels, options):
     assert found.objects.f1 == 1
 
 
+def test_labels_in_equal_channels_and_a_level_between_two_stored_ones(run, tmp_path):
+    fine = np.kron(IMAGE, np.ones((2, 2), np.uint8))
+    levels, mask = [fine, fine[::4, ::4]], np.kron(MASK, np.ones((2, 2), np.uint8))
+    tifffile.imwrite(tmp_path / "mask.tif", np.dstack([mask] * 3), photometric="rgb")
+    options = QUICK | {"levels": "0.5 um", "voxel_size": 0.25}
+    trained = cd.train("forest", levels, tmp_path / "mask.tif", tmp_path / "model", **options)
+    result = run(trained.cascade, levels, voxel_size=0.25)
+    assert (trained.cascade.stages[0].level, result.labels.shape) == ("0.5 um", IMAGE.shape)
+    assert cd.evaluate(result, tmp_path / "mask.tif", iou=0.5).objects.f1 == 1
+
+
 def test_a_unet_learns_and_the_seed_decides_its_weights(run, tmp_path):
     options = {"levels": 0, "depth": 2, "pretrained": False, "progress": False}
     trained = cd.train("unet", IMAGE, MASK, tmp_path / "a", steps=40, **options)

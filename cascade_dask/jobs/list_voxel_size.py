@@ -15,6 +15,7 @@ _SIZES = {"size", "sizes", "dimension", "dimensions", "width", "height", "depth"
 _SPACINGS = {"spacing", "resolution", "res", "scale", "step", "pitch", "calibration", "interval"}
 _FILLERS = {"per", "in", "of", "image", "slide", "scan", "unit", "units", "aperio", "openslide"}
 _RUN_TOGETHER = re.compile(r"(voxel|pixel|physical|mpp|[xyz]+(?=step|size|res|spacing))(size(?=[xyz]+$))?(.+)")
+_NAMED = re.compile(r"(\w+)\s*=\s*(.*?)[\s,;]*(?=\b[a-z]\w*\s*=|$)", re.IGNORECASE)
 _LENGTH = re.compile(r"(.*?[\d.])\s*([^\W\d_]+)(?:\s*(?:/|per)\s*(?:px|pixel|voxel))?", re.IGNORECASE)
 
 
@@ -81,31 +82,35 @@ def _leads_with_element(words: list[str]) -> bool:
     return next((word for word in words if word not in _AXES | _FILLERS), "") in ("pixel", "voxel", "physical")
 
 
-def voxel_size(cells: Mapping[str, str], name: str, line: int) -> list[float] | None:
-    """Micrometres in the order z, y, x, or one for all, from a row's filled cells under each `size_column`."""
+def voxel_size(cells: Mapping[str, str], name: str, line: int) -> list[float] | dict[str, float] | None:
+    """Micrometres, from a row's filled cells under each `size_column`: by axis, or a list if no axis is named."""
     columns = {heading: column for heading in cells if (column := size_column(heading))}
     named_units = {column.axes: cells[heading] for heading, column in columns.items() if column.holds_unit}
+    columns = {heading: column for heading, column in columns.items() if not column.holds_unit}
     sizes: dict[str, float] = {}
     where = f"{name}, line {line}"
     for heading, column in columns.items():
-        if column.holds_unit:
-            continue
         unit = column.unit or named_units.get(column.axes) or named_units.get("") or "um"
-        lengths = _lengths(cells[heading], heading, unit, name, line)
-        for axis, size in _by_axis(lengths, column, f"{where}: {heading} is {cells[heading]!r}").items():
+        cell = cells[heading]
+        if pairs := _NAMED.findall(cell):
+            cell = ";".join(length for _, length in pairs)
+            column = column._replace(axes="".join(axis for axis, _ in pairs).lower())
+        lengths = _lengths(cell, heading, unit, name, line)
+        found = _by_axis(lengths, column, f"{where}: {heading} is {cells[heading]!r}")
+        if len(columns) == 1 and not column.axes and not column.is_pixel:
+            return lengths
+        for axis, size in found.items():
             if sizes.setdefault(axis, size) != size:
                 raise InputError(f"{where} gives two voxel sizes, {sizes[axis]:g} and {size:g} um. Keep one column.")
     if "" in sizes:
         others = sizes.pop("")
-        if not sizes:
-            return [others]
         sizes = {"y": others, "x": others} | sizes
     if sizes and not {"y", "x"} <= sizes.keys():
         raise InputError(
             f"{where} gives the voxel size along {' and '.join(sizes)} only. Give it along y and x too, or leave "
             "it empty to use the file's own."
         )
-    return [sizes[axis] for axis in "zyx" if axis in sizes] or None
+    return {axis: sizes[axis] for axis in "zyx" if axis in sizes} or None
 
 
 def _lengths(cell: str, heading: str, unit: str, name: str, line: int) -> list[float]:
@@ -136,6 +141,6 @@ def _by_axis(lengths: list[float], column: SizeColumn, told: str) -> dict[str, f
             'Put the order in the heading, as in "voxel size (xyz)".'
         )
     axes = column.axes or "zyx"[-len(lengths) :]
-    if len(axes) != len(lengths):
-        raise InputError(f"{told}, but must be one length, or one for each of {', '.join(axes)}")
+    if len(set(axes) & set("zyx")) != len(lengths) or len(axes) != len(lengths):
+        raise InputError(f"{told}, but must be one length, or one for each axis, as in z=5,y=2,x=2")
     return dict(zip(axes, lengths, strict=True))
