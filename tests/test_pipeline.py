@@ -16,7 +16,9 @@ from truth import Truth, check_cascade, check_complete_audit, check_found, enlar
 
 import cascade_dask as cd
 from cascade_dask import detectors as D
+from cascade_dask.errors import InputError
 from cascade_dask.runtime import session
+from cascade_dask.runtime.reading import Reader
 
 COMPLETE = 1e9
 GATE = cd.Stage(D.Intensity(), 1, LEAST_CELL / 2, channel="marker")
@@ -39,11 +41,12 @@ class Sample(NamedTuple):
 
 
 class Subject(NamedTuple):
-    """A case and its two images, which differ in size and in the order of their channels."""
+    """A case and its images. `reordered` is the small one with its channels in another order."""
 
     case: Case
     small: Sample
     large: Sample
+    reordered: Sample
 
     def cascade(self, *gates, audit=0):
         stages = [*gates, self.case.last_stage(self.large.scene)]
@@ -77,9 +80,10 @@ def subject(request, tmp_path_factory, client):
     folder = tmp_path_factory.mktemp("subject")
     scenes = {
         "small": make_scene(axes, SMALL, CHANNELS, 0),
-        "large": make_scene(axes, LARGE, ("GFP", "marker", "DAPI"), 1),
+        "reordered": make_scene(axes, SMALL, ("GFP", "marker", "DAPI"), 0),
+        "large": make_scene(axes, LARGE, CHANNELS, 1),
     }
-    case = make([scene.channel("GFP") for scene in scenes.values()], folder)
+    case = make([scenes[name].channel("GFP") for name in ("small", "large")], folder)
     assert request.param not in D.KINDS or case.detector.kind == request.param
     samples = {}
     for name, scene in scenes.items():
@@ -117,14 +121,14 @@ def test_masked(subject, run):
 
 def test_gated_cohort(subject, client, tmp_path):
     """The small image is first, so that nothing made for it may serve the large one."""
-    samples = {"small": subject.small, "large": subject.large}
+    samples = {"small": subject.small, "large": subject.large, "reordered": subject.reordered}
     images = {name: sample.path for name, sample in samples.items()}
     cohort = cd.run_cohort(subject.cascade(GATE), images, tmp_path, client=client, progress=False)
     assert not cohort.failed
     for name, sample in samples.items():
         missed = check_cascade(cohort[name], sample.truth)
         assert not missed.touching(sample.scene.channel("marker") >= LEAST_CELL)
-    assert cohort.count == len(cohort.objects) == cohort["small"].count + cohort["large"].count
+    assert cohort.count == len(cohort.objects) == sum(cohort[name].count for name in samples)
 
 
 def test_resumed(subject, run, tmp_path):
@@ -133,7 +137,7 @@ def test_resumed(subject, run, tmp_path):
     check_found(run(subject.cascade(), subject.large.path, tmp_path / "out"), subject.large.truth)
 
 
-def test_a_failing_read_fails_the_run(subject, run, tmp_path, monkeypatch):
+def test_a_damaged_chunk_fails_the_run(subject, run, tmp_path, monkeypatch):
     """The damaged chunk lies under an object, and behind a mask, which reads no voxel."""
     monkeypatch.setattr(session, "_PAUSES_S", (0,))
     path = shutil.copytree(subject.large.path, tmp_path / "damaged.zarr")
@@ -145,6 +149,22 @@ def test_a_failing_read_fails_the_run(subject, run, tmp_path, monkeypatch):
         run(subject.cascade(MASK), path, tmp_path / "out")
     with pytest.raises(cd.CascadeError):
         cd.open_result(tmp_path / "out")
+
+
+def test_a_read_that_fails_within_a_batch_fails_the_run(subject, run, tmp_path, monkeypatch):
+    """The reader refuses while a detector still holds earlier blocks, and must not be taken for the detector."""
+    slabs = Reader.slabs
+
+    def first_slab_only(reader, groups):
+        for slab in slabs(reader, groups):
+            yield slab
+            if (tmp_path / "out/run.json").exists():  # The probe is over.
+                raise InputError("a plane has another shape")
+
+    monkeypatch.setattr(Reader, "slabs", first_slab_only)
+    with pytest.raises(cd.CascadeError, match="a plane has another shape"):
+        run(subject.cascade(), subject.large.path, tmp_path / "out")
+    assert not cd.open_result(tmp_path / "out", unfinished=True).finished
 
 
 def test_complete_audit_under_a_region_and_a_mask(subject, run):
