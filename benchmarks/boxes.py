@@ -12,7 +12,7 @@ from torchvision.models.detection import ssd300_vgg16
 from torchvision.ops import nms
 
 import cascade_dask as cd
-from benchmarks.common import median_time, report, scratch, speed_up, timed, warm_client
+from benchmarks.common import median_time, report, scratch, share_allocator, speed_up, warm_client
 from cascade_dask.detectors.base import Patch, View
 from cascade_dask.geometry import Box
 from cascade_dask.geometry.overlap import survivors
@@ -40,11 +40,14 @@ def frames_a_second(detector, frames, threshold):
 
 @torch.inference_mode()
 def peer_frames_a_second(frames):
-    """With one class, in its fastest layout, and with no box to suppress."""
+    """With one class, in its fastest layout and batching, and with no box to suppress."""
     peer = ssd300_vgg16(weights_backbone=None, num_classes=2, score_thresh=1.0).eval()
     peer.to(memory_format=torch.channels_last)
     peer([torch.zeros(3, 300, 300)])
-    return len(frames) / median_time(lambda: [peer([torch.from_numpy(frame) / 255]) for frame in frames])
+    pictures = torch.from_numpy(frames)
+    singly = median_time(lambda: [peer([picture / 255]) for picture in pictures])
+    batched = median_time(lambda: peer(list(pictures / 255)))
+    return len(frames) / min(singly, batched)
 
 
 def network(folder):
@@ -56,9 +59,14 @@ def network(folder):
     papers = frames_a_second(untrained(folder, "vgg16", 3).detector, frames[:2], 0.4)
     torch.set_num_threads(before)
     report("torchvision's ssd300_vgg16, 300 × 300, float32, one thread", f"{theirs:.1f} frames/s")
-    report("ours, ResNet-18", f"{light:.1f} frames/s, {light / theirs:.1f}×", "4×", light / theirs >= 4)
-    speed_up("SSD: torchvision's ssd300", light / theirs, 4)
-    report("ours, the paper's VGG-16", f"{papers:.1f} frames/s, {papers / theirs:.2f}×")
+    report(
+        "ours on ResNet-18, a lighter network",
+        f"{light:.1f} frames/s, {light / theirs:.1f}×",
+        "4×",
+        light >= 4 * theirs,
+    )
+    speed_up("SSD on ResNet-18: torchvision's on VGG-16", light / theirs, 4)
+    report("ours on the paper's VGG-16, a like network", f"{papers:.1f} frames/s, {papers / theirs:.2f}×")
 
 
 def suppression():
@@ -67,10 +75,12 @@ def suppression():
     boxes, scores = np.c_[lo, lo + rng.uniform(15, 60, lo.shape)], rng.random(len(lo))
     kept = survivors(boxes, scores, 0.5)
     ours = median_time(lambda: survivors(boxes, scores, 0.5))
-    theirs, wanted = timed(lambda: nms(torch.tensor(boxes), torch.tensor(scores), 0.5))
+    tensors = torch.tensor(boxes), torch.tensor(scores)
+    wanted = nms(*tensors, 0.5)
+    theirs = median_time(lambda: nms(*tensors, 0.5))
     same = kept.tolist() == wanted.tolist()
     figure = f"{ours * 1000:.0f} ms; torchvision {theirs:.2f} s; the same {len(kept):,} survive: {same}"
-    report("suppressing 30,000 crowded boxes", figure, "under 1 s", ours < 1)
+    report("suppressing 30,000 crowded boxes", figure, "under 1 s, the same boxes", same and ours < 1)
 
 
 def lattice(block):
@@ -141,6 +151,7 @@ def splitting(folder, client):
 
 
 def main():
+    share_allocator()
     with scratch() as folder:
         network(folder)
         suppression()

@@ -1,6 +1,7 @@
 """Every command, as a new process and as a call in a running one, on a small and a large image."""
 
 import itertools
+import shutil
 import warnings
 
 import pandas as pd
@@ -74,6 +75,6 @@ def main():
             if size == "small":
                 copies = [folder / f"copy-{number}.zarr" for number in range(COHORT)]
                 for copy in copies:
-                    copy.symlink_to(folder / "a.zarr")
+                    shutil.copytree(folder / "a.zarr", copy)
                 seconds = timed(lambda: command("run", folder / "both.toml", *copies, "-o", next(outs)))[0]  # noqa: B023
                 report(f"a cohort of {COHORT} small images", f"{seconds:.2f} s as a command")

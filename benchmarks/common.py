@@ -11,9 +11,21 @@ from pathlib import Path
 
 import psutil
 
+from cascade_dask.runtime.allocator import ALLOCATOR
+
 WORKERS = 2
 COMMAND = str(Path(sys.executable).with_name("cascade-dask"))
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+def share_allocator():
+    """Give this process, and all that it starts, the allocator settings of our workers, so that peers have them too.
+
+    glibc reads them only as a process starts, so this one starts again. Dask's nannies leave them as they are.
+    """
+    if not ALLOCATOR.items() <= os.environ.items():
+        sys.stdout.flush()
+        os.execve(sys.executable, sys.orig_argv, os.environ | ALLOCATOR)
 
 
 def timed(action):

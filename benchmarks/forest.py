@@ -10,7 +10,7 @@ import tifffile
 from skimage.feature import multiscale_basic_features
 from sklearn.ensemble import RandomForestClassifier
 
-from benchmarks.common import median_time, real_data, report, scratch, speed_up, timed
+from benchmarks.common import median_time, real_data, report, scratch, share_allocator, speed_up, timed
 from cascade_dask.detectors.pixels.features import FAMILIES, Features
 from cascade_dask.detectors.pixels.project import read_project
 from cascade_dask.detectors.pixels.trees import Classifier, Trees
@@ -40,6 +40,7 @@ Classifier(*read_project(sys.argv[1], 1)[:2]).scores(np.load(sys.argv[2])[None, 
 
 
 def main():
+    share_allocator()
     if data := real_data():
         against_scikit(data / "somas")
         ilastik(data / "ilastik")
@@ -71,9 +72,11 @@ def against_scikit(folder):
     def fitted(values):
         return RandomForestClassifier(100, random_state=0).fit(values, wanted)
 
-    filtering, values = timed(lambda: peer_features(volume))
+    values = peer_features(volume)
+    filtering = median_time(lambda: peer_features(volume))
     peer = fitted(values[places])
-    voting, theirs = timed(lambda: peer.predict_proba(values)[:, 1] > 0.5)
+    theirs = peer.predict_proba(values)[:, 1] > 0.5
+    voting = median_time(lambda: peer.predict_proba(values))
     rate = million / (filtering + voting)
     report("scikit-image and scikit-learn", f"{rate:.2f} Mvox/s: filters {filtering:.1f} s, forest {voting:.1f} s")
     for name, features in (("15 like features", LIKE), ("all six families, 30 features", ALL)):
@@ -88,9 +91,10 @@ def against_scikit(folder):
         ratio = million / seconds / rate
         text = f"{million / seconds:.1f} Mvox/s, {ratio:.0f}× the peers; filters {filters:.2f} s of {seconds:.2f} s"
         report(name, text, *(("10×", ratio >= 10) if features is LIKE else ()))
+        exact = million / median_time(lambda score=score: score(None))
         report(
-            "  with every score exact, not just those above 0.5",
-            f"{million / timed(lambda: score(None))[0]:.1f} Mvox/s",
+            "  with every score exact, as the peers' are, not just those above 0.5",
+            f"{exact:.1f} Mvox/s, {exact / rate:.0f}× the peers",
         )
         if features is LIKE:
             speed_up("Forest: scikit-image and scikit-learn", ratio, 10)

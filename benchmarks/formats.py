@@ -1,19 +1,27 @@
-"""Flagged blocks with halos from a local disk, in each format, beside the same reads by its usual client."""
+"""Flagged blocks with halos from a local disk, in each format, beside the same reads by its usual client.
 
+We keep decoded chunks and decode on every core. So each client also runs with a cache as large, where it can have one,
+and on as many threads.
+"""
+
+import functools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tifffile
 import zarr
 
 import cascade_dask as cd
-from benchmarks.common import real_data, report, scratch
+from benchmarks.common import WORKERS, real_data, report, scratch, share_allocator
 from cascade_dask.geometry import Box
 from tests import writers
 
 VOLUME, BLOCK, HALO = (256, 768, 768), 64, 8
 SLIDE, TILE, TILE_HALO = (8192, 8192), 256, 32
 CHUNK = (64, 64, 64)
+CACHE_BYTES = 2**26
+PASSES = 3
 BLOSC = zarr.codecs.BloscCodec(cname="lz4", clevel=5, shuffle="bitshuffle")
 
 
@@ -42,23 +50,25 @@ def with_cloudvolume(path, **options):
     return lambda box: np.asarray(volume[box.slices[::-1]]).T[0]
 
 
-def with_caching_cloudvolume(path):
-    """With its optional cache of decoded chunks, as large as ours."""
-    return with_cloudvolume(path, lru_bytes=2**26, lru_encoding="raw")
-
-
-def with_tensorstore_n5(path):
-    """zarr-python 3 has no N5."""
+def with_tensorstore(path, driver="zarr3", cache_bytes=0):
     import tensorstore
 
-    array = tensorstore.open({"driver": "n5", "kvstore": f"file://{path}/s0/"}).result().T
+    spec = {"driver": driver, "kvstore": f"file://{path}/", "recheck_cached_data": False}
+    context = tensorstore.Context({"cache_pool": {"total_bytes_limit": cache_bytes}})
+    array = tensorstore.open(spec, context=context).result()
+    array = array.T if driver == "n5" else array
     return lambda box: array[box.slices].read().result()
 
 
-def with_h5py(path):
+def with_tensorstore_n5(path, **options):
+    """zarr-python 3 has no N5."""
+    return with_tensorstore(path / "s0", "n5", **options)
+
+
+def with_h5py(path, **options):
     import h5py
 
-    data = h5py.File(path)["DataSet/ResolutionLevel 0/TimePoint 0/Channel 0/Data"]
+    data = h5py.File(path, locking=False, **options)["DataSet/ResolutionLevel 0/TimePoint 0/Channel 0/Data"]
     return lambda box: data[box.slices]
 
 
@@ -67,10 +77,12 @@ def with_tifffile(path):
     return lambda box: array[box.slices]
 
 
-def with_openslide(path):
+def with_openslide(path, cache_bytes=None):
     import openslide
 
     slide = openslide.OpenSlide(path)
+    if cache_bytes:
+        slide.set_cache(openslide.OpenSlideCache(cache_bytes))
     return lambda box: np.asarray(slide.read_region(box.lo[::-1], 0, box.shape[::-1]))[..., :3].transpose(2, 0, 1)
 
 
@@ -80,24 +92,40 @@ def with_ours(path):
     return lambda box: source.read(box, channels)
 
 
+# For each usual client, the way to read with a cache of decoded chunks. zarr-python and tifffile have no such cache.
+CACHING = {
+    with_zarr: ("tensorstore", functools.partial(with_tensorstore, cache_bytes=CACHE_BYTES)),
+    with_cloudvolume: ("CloudVolume", functools.partial(with_cloudvolume, lru_bytes=CACHE_BYTES, lru_encoding="raw")),
+    with_tensorstore_n5: ("tensorstore", functools.partial(with_tensorstore_n5, cache_bytes=CACHE_BYTES)),
+    with_h5py: ("h5py", functools.partial(with_h5py, rdcc_nbytes=CACHE_BYTES)),
+    with_openslide: ("OpenSlide", functools.partial(with_openslide, cache_bytes=CACHE_BYTES)),
+}
+
+
+def one_pass(client, path, boxes, threads):
+    """Wall and CPU seconds. The image is opened anew, so caches start empty."""
+    started, used = time.perf_counter(), time.process_time()
+    read = client(path)
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in pool.map(lambda box: read(box).shape, boxes):
+            pass
+    return time.perf_counter() - started, time.process_time() - used
+
+
 def best(client, path, boxes):
-    """Wall and CPU seconds of the best of up to three passes. Each opens the image, so caches start empty."""
-    times = []
-    while len(times) < 3 and sum(wall for wall, _ in times) < 4:
-        started, used = time.perf_counter(), time.process_time()
-        read = client(path)
-        for box in boxes:
-            read(box)
-        times.append((time.perf_counter() - started, time.process_time() - used))
-    return min(times)
+    """The fastest pass, on one thread or on one for each core."""
+    return min(one_pass(client, path, boxes, threads) for threads in (1, WORKERS) for _ in range(PASSES))
 
 
 def compare(name, path, boxes, peer_name, peer):
-    for box in boxes[:: len(boxes) // 3]:
-        np.testing.assert_allclose(np.squeeze(with_ours(path)(box)), peer(path)(box), atol=1)
+    clients = {peer_name: peer}
+    if peer in CACHING:
+        caching_name, caching = CACHING[peer]
+        clients[f"{caching_name} with a cache like ours"] = caching
     ours, our_cpu = best(with_ours, path, boxes)
-    tuned = {f"{peer_name} with its cache on": with_caching_cloudvolume} if peer is with_cloudvolume else {}
-    for label, client in {peer_name: peer, **tuned}.items():
+    for label, client in clients.items():
+        for box in boxes[:: len(boxes) // 3]:
+            np.testing.assert_allclose(np.squeeze(with_ours(path)(box)), client(path)(box), atol=1)
         theirs, their_cpu = best(client, path, boxes)
         figure = f"{ours:.3f} s against {theirs:.3f} s, {theirs / ours:.1f}× ({their_cpu / our_cpu:.1f}× in CPU time)"
         report(f"{name}, {len(boxes)} blocks, against {label}", figure, "2×", theirs >= 2 * ours)
@@ -153,6 +181,7 @@ def slides(data):
 
 
 def main():
+    share_allocator()
     groups = [(volumes(), flagged(VOLUME, BLOCK, HALO, 20, 40))]
     if data := real_data():
         groups.append((slides(data), flagged(SLIDE, TILE, TILE_HALO, 8, 1500)))

@@ -50,22 +50,24 @@ def main():
         ]
         share = len({(z, y, x) for zs, ys, xs in spans for z in zs for y in ys for x in xs}) / (np.prod(SHAPE) / 64**3)
         same = dense.equals(results["cascade"].objects)
+        learned_same = dense.equals(result.objects)
         bare = bare_seconds(folder, SHAPE, 64)
     ratio = seconds["dense"] / seconds["cascade"]
     report(
-        f"cascade against dense, objects in {share:.1%} of blocks",
+        f"cascade with a gate set by hand, against dense, objects in {share:.1%} of blocks",
         f"{ratio:.1f}×, the same table: {same}",
         "20×",
         ratio >= 20 and same,
     )
-    speed_up("Cascade: our dense run", ratio, 20)
+    speed_up("Gate set by hand: our dense run", ratio, 20)
     for name in list(runs)[2:]:
         ratio = seconds[name] / seconds["cascade"]
-        speed_up(f"Cascade: {name}", ratio, 3)
-        report(f"cascade against {name}", f"{ratio:.1f}×", "3×", ratio >= 3)
+        speed_up(f"Gate set by hand: {name}", ratio, 3)
+        report(f"cascade with a gate set by hand, against {name}", f"{ratio:.1f}×", "3×", ratio >= 3)
     ratio = seconds["dense"] / learned
     figure = f"{learned:.1f} s, {ratio:.1f}×, {found['fine_calls']} calls, recall {found['recall']:.2f}"
-    report("--recall 0.99 from the U-Net alone, against dense", figure, "10×", ratio >= 10)
+    figure += f", the same table: {learned_same}"
+    report("--recall 0.99 from the U-Net alone, against dense", figure, "10×", ratio >= 10 and learned_same)
     speed_up("--recall 0.99: our dense run", ratio, 10)
     ratio = bare / seconds["dense"]
     report("dense run's rate against the bare model's", f"{ratio:.0%}", "90%", ratio >= 0.9)

@@ -1,4 +1,8 @@
-"""A sparse OME-Zarr of 10¹⁵ voxels."""
+"""A sparse OME-Zarr of 10¹⁵ voxels. It shows that cost follows the work, and says nothing of detection.
+
+Each object of 3³ voxels is painted at full brightness into every level, though the coarsest is reduced 512 times along
+each axis, where no real object of that size would show.
+"""
 
 from scenes import planted
 
@@ -16,8 +20,9 @@ def main():
             recipe.write_text(RECIPE)
             seconds, driver, _ = peak_memory("run", recipe, image, "-o", out, "--workers", WORKERS)
             right = cd.open_result(out).objects[["z", "y", "x"]].values.tolist() == sorted(centres.tolist())
-            figure = f"{seconds:.1f} s, driver {driver / 1e6:.0f} MB, all found: {right}"
-            report(f"{count} objects, two gates", figure, "60 s, 1 GB", right and seconds <= 60 and driver < 1e9)
+            figure = f"{seconds:.1f} s, driver {driver / 1e6:.0f} MB, all reached: {right}"
+            measure = f"scaling alone: {count} objects painted into every level, two gates"
+            report(measure, figure, "60 s, 1 GB", right and seconds <= 60 and driver < 1e9)
             if count == 1000:
                 look(image, recipe, out, tuple(slice(n - 32, n + 32) for n in centres[0]))
 

@@ -26,8 +26,11 @@ def speed_ups(rows):
     axes.plot(targets, range(len(rows)), "k|", markersize=13, markeredgewidth=2, label="target")
     for bar, ratio, target in zip(bars, ratios, targets, strict=True):
         axes.text(1.07 * max(ratio, target), bar.get_center()[1], f"{ratio:.{2 if ratio < 10 else 3}g}×", va="center")
-    axes.set(xscale="log", xlim=(0.7, 1.7 * ratios.max()), xlabel="Times as fast; orange falls short of its target")
-    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], [f"{tick}×" for tick in ticks])
+    limits = 0.7 * min(ratios.min(), 1), 1.7 * max(*ratios, *targets)
+    axes.set(xscale="log", xlim=limits, xlabel="Times as fast; orange falls short of its target")
+    ticks = [tick for tick in (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100) if limits[0] <= tick <= limits[1]]
+    axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
+    axes.minorticks_off()
     axes.legend(loc="lower right", frameon=False)
     return figure
 

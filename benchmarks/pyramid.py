@@ -1,9 +1,11 @@
 """The pyramid command beside ngff-zarr and ome-zarr-py: whole processes, from and to a local disk.
 
-All write five levels of sharded OME-Zarr 0.5 with the same chunks and codec.
+All write five levels of sharded OME-Zarr 0.5 with the same chunks and codec. The peers have our allocator settings, and
+run on as many threads and on as many processes as we have workers, of which the faster counts.
 """
 
 import itertools
+import os
 import shutil
 import subprocess
 import sys
@@ -12,14 +14,20 @@ import zarr
 
 from benchmarks.common import WORKERS, peak_memory, report, scratch, speed_up, timed
 from benchmarks.formats import BLOSC, CHUNK, camera_noise
+from cascade_dask.runtime.allocator import ALLOCATOR
 
 SHAPES = [(512, 1024, 1024), (512, 2048, 2048)]
 LEVELS, SHARD = 5, (256, 256, 256)
 
 _START = f"""
-import sys, warnings, dask.array as da, zarr
+import sys, warnings, dask, dask.array as da, zarr
 warnings.simplefilter("ignore")
-source, out = sys.argv[1:]
+source, out, scheduler = sys.argv[1:]
+dask.config.set(num_workers={WORKERS})
+if scheduler == "processes":
+    from distributed import Client
+    private = dict(host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=50)
+    client = Client(n_workers={WORKERS}, threads_per_worker=1, memory_limit=0, **private)
 data, factors = da.from_zarr(source, chunks={SHARD}), [dict.fromkeys("zyx", 2**i) for i in range(1, {LEVELS})]
 codec = zarr.codecs.BloscCodec(cname="lz4", clevel=5, shuffle="bitshuffle")
 """
@@ -58,6 +66,13 @@ def ours(source, out):
     return seconds, memory
 
 
+def theirs(script, source, out, scheduler):
+    command = [sys.executable, "-c", _START + script, source, out, scheduler]
+    seconds, _ = timed(lambda: subprocess.run(command, check=True, env=os.environ | ALLOCATOR))
+    shutil.rmtree(out)
+    return seconds
+
+
 def main():
     peers, peaks = PEERS, []
     for shape in SHAPES:
@@ -71,13 +86,15 @@ def main():
             )
             times = {}
             for name, script in peers.items():
-                command = [sys.executable, "-c", _START + script, source, out]
-                times[name] = timed(lambda command=command: subprocess.run(command, check=True))[0]
+                # ngff-zarr's writer cannot be pickled, so it has no way to run on processes.
+                schedulers = ["threads"] if script is _NGFF_ZARR else ["threads", "processes"]
+                each = {scheduler: theirs(script, source, out, scheduler) for scheduler in schedulers}
+                times[name] = min(each.values())
                 ratio = times[name] / seconds
-                report(f"against {name}", f"{times[name]:.1f} s, {ratio:.1f}×", "2×", ratio >= 2)
+                figure = ", ".join(f"{taken:.1f} s on {scheduler}" for scheduler, taken in each.items())
+                report(f"against {name}", f"{figure}; {ratio:.1f}×", "2×", ratio >= 2)
                 if len(peers) > 1:
                     speed_up(f"Pyramid: {name}", ratio, 2)
-                shutil.rmtree(out)
         # Only the fastest goes on to the larger volume.
         peers = {(fastest := min(times, key=times.get)): PEERS[fastest]}
     ratio = peaks[-1] / peaks[0]

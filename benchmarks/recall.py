@@ -1,4 +1,8 @@
-"""`--recall 0.99` from the fine model alone: the calls that it takes and the recall that it reaches, over seeds."""
+"""`--recall 0.99` from the fine model alone: the calls that it takes and the recall that it reaches, over seeds.
+
+This counts calls, not time. The model is a stand-in that reads the truth from each voxel's lowest bit, on blocks of 16²
+with no halo. `network` times the same option with a real model.
+"""
 
 import os
 import warnings
@@ -69,9 +73,8 @@ def main():
                 )
             share = marked(levels[0]).reshape(SIDE // BLOCK, BLOCK, -1, BLOCK).any(axis=(1, 3)).mean()
             figure = f"median {np.median(fewer):.1f}×, least {min(fewer):.1f}×"
-            report(
-                f"{name}, in {share:.1%} of {blocks:,} blocks: fewer fine calls", figure, "10×", np.median(fewer) >= 10
-            )
+            measure = f"{name}, in {share:.1%} of {blocks:,} blocks: fewer calls of a stand-in model (not time)"
+            report(measure, figure, "10×", np.median(fewer) >= 10)
             reached = sum(recall >= RECALL for recall in recalls)
             figure = f"{reached} of {len(SEEDS)} seeds, least {min(recalls):.3f}"
             report(f"{name}: recall of {RECALL}", figure, "19 of 20", reached >= 0.95 * len(SEEDS))
