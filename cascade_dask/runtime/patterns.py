@@ -26,6 +26,7 @@ _THICKEST = {1: 24, 2: 24, 3: 8}
 _FAINTEST_SHARE = 2.0**-14
 _CUBE_SIDE = 12
 _CUBES = 12
+_MOST_COLOURS = 2**18
 
 
 class Palette(NamedTuple):
@@ -228,8 +229,8 @@ def real_palettes(voxels: Array, inside: Array) -> list[Palette]:
     """The colours of real voxels, of shape (channels, *axes), whose foreground is `inside`; and their negative."""
     if inside.all() or not inside.any():
         return []
-    background = np.median(voxels[:, ~inside], axis=1)
-    colours = voxels[:, inside].T
+    outside, colours = (part[:: len(part) // _MOST_COLOURS + 1] for part in (voxels[:, ~inside].T, voxels[:, inside].T))
+    background = np.median(outside, axis=0)
     ranked = colours[np.argsort(np.abs(colours - background).sum(axis=1), kind="stable")]
     faintest, faint, strong, seed = (ranked[int(share * (len(ranked) - 1))] for share in (0.05, 0.25, 0.75, 1))
     return [Palette(background, strong, seed, [faintest, faint]), Palette(strong, background, background, [])]

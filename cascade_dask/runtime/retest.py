@@ -109,11 +109,11 @@ def _seam(detection: Detection, pair: Ints, is_function: bool, counts_ties: bool
     threshold = detection.plan.bound.threshold
     (lower, upper), (_, end) = detection.plan.tiling.blocks.bounds(pair)
     both, axis = Box.between(lower, end), int(np.argmax(upper - lower))
-    apart, together = np.zeros((2, *both.shape), np.float64)
+    apart, together = np.zeros((2, *both.shape), np.float32)
     for into, scores in ((apart, detection.scores([pair])), (together, detection.together(pair, both))):
         for core, values in scores:
             into[core.within(both)] = np.nan_to_num(values.reshape(core.shape))
-    noise = tolerance(together.astype(np.float32)) if is_function else _HALF_PRECISION_NOISE * np.ptp(together)
+    noise = tolerance(together) if is_function else _HALF_PRECISION_NOISE * np.ptp(together)
     differs = ((apart > threshold) != (together > threshold)) & (np.abs(apart - together) > noise)
     if differs.any() and not counts_ties:
         from scipy import ndimage

@@ -51,6 +51,9 @@ def _retested(preflight: Preflight, scanned: Scanned) -> Finding:
         return finding
     if not plan.has_seams:
         return dataclasses.replace(finding, seam_error=0.0)
+    if finding.is_global:
+        # In a cohort, the finding may come from an image that was one block.
+        return dataclasses.replace(finding, seam_error=None)
     if fullest is None or (finding.stated_grid and not plan.bound.finds_boxes):
         return finding
     pairs = _disputed(scanned)
