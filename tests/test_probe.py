@@ -129,11 +129,11 @@ def test_labels_that_do_not_touch_and_masked_intensities_need_no_setting(run):
 
 
 @pytest.mark.parametrize("detector", [cd.detectors.Intensity(), gaussian])
-def test_a_forgotten_threshold_is_refused(run, detector):
-    image = blobs((40, 40), share=0.5) + 1
+def test_a_forgotten_threshold_is_refused(run, tmp_path, detector):
+    image = blobs((40, 40), share=0.5) + 2
     with pytest.raises(InputError, match="Set the threshold"):
-        run([cd.Stage(detector)], image)
-    assert run([cd.Stage(detector, 0, 0)], image).count == 1
+        run([cd.Stage(detector)], image, tmp_path / "out")
+    assert run([cd.Stage(detector, 0, 0)], image, tmp_path / "out").count == 1
 
 
 @pytest.mark.parametrize("key", ["align", "halo", "block", "margin"])

@@ -17,6 +17,12 @@ _FLAT_PAIRS_PER_STEP = 2
 _LEAST_FLAT_PAIRS = 16
 
 
+def may_lack_threshold(stage: Stage) -> bool:
+    """Whether scores that can be on any scale are cut at the default, which suits probabilities."""
+    model = stage.model
+    return isinstance(model, Function | Intensity) and not model.finds_boxes and stage.threshold == model.threshold
+
+
 @dataclass(frozen=True)
 class ScoreCheck:
     """Refuses scores above 1 that are cut as if they were probabilities, where that would give a wrong count."""
@@ -29,9 +35,9 @@ class ScoreCheck:
     def of(cls, stage: Stage, plan: StagePlan) -> "ScoreCheck | None":
         """None where the stage's settings leave no doubt."""
         model = stage.model
-        if plan.is_gate or not isinstance(model, Function | Intensity) or model.finds_boxes:
+        if plan.is_gate or model.finds_boxes:
             return None
-        is_default = stage.threshold == model.threshold
+        is_default = may_lack_threshold(stage)
         may_be_labels = isinstance(model, Function) and model.instances is None and 0 <= stage.threshold < 1
         return cls(plan, is_default, may_be_labels) if is_default or may_be_labels else None
 

@@ -35,6 +35,7 @@ class Finding:
         has_spare_halo: The halo, where there is one, is longer than the reach, so neighbouring blocks must agree
             where they meet.
         largest_call: The most voxels that the detector is given as one block.
+        suspect_threshold: A sample of the image scored far above the default threshold everywhere.
     """
 
     context: Context
@@ -47,6 +48,7 @@ class Finding:
     stated_grid: bool = False
     has_spare_halo: bool = False
     largest_call: int = MAX_WHOLE_VOXELS
+    suspect_threshold: bool = False
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> Finding:

@@ -33,7 +33,7 @@ class Preflight:
             for stage in self.stages
         ]
         for plan, finding in zip(self.plans, self.findings, strict=True):
-            if finding.untried and plan.bound.index not in known:
+            if (finding.untried or finding.suspect_threshold) and plan.bound.index not in known:
                 pool.call(try_block, plan, gpu=gpu[plan.bound.index])
 
     @classmethod

@@ -16,6 +16,7 @@ from cascade_dask.image import Array
 from cascade_dask.planning.binding import Bound, in_stage
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.runtime.detect import detection_for
+from cascade_dask.runtime.doubts import may_lack_threshold
 from cascade_dask.runtime.finding import Finding
 from cascade_dask.runtime.patterns import Palette, Patterns
 from cascade_dask.runtime.session import Session, retried
@@ -51,6 +52,10 @@ def probe(session: Session, stage: Bound, first: Bound, region: Box | None) -> F
             finding = _built_in(own, halo, align)
         else:
             finding = _measured(session, stage, scorer, _sample(session, stage, first, region, own.ndim), stated_grid)
+        is_only = len(session.cascade.stages) == 1
+        if is_only and may_lack_threshold(session.cascade.stages[0]):
+            sample = _sample(session, stage, first, region, own.ndim)
+            finding = dataclasses.replace(finding, suspect_threshold=_all_above_one(scorer, sample, finding.context))
         return dataclasses.replace(finding, notes=scorer.notes)
 
 
@@ -204,6 +209,13 @@ def as_global(finding: Finding, session: Session, stage: Bound, scorer: Scorer, 
     voxels = repeated(sample, (2 * _SAMPLE_SIDE,) * context.ndim)
     largest = largest_input(lambda: whole_scores(scorer, voxels, context.align or ()), voxels[0].size)
     return dataclasses.replace(finding, largest_call=largest)
+
+
+def _all_above_one(scorer: Scorer, sample: Array, context: Context) -> bool:
+    try:
+        return bool(whole_scores(scorer, sample, context.align or ()).min() > 1)
+    except Exception:
+        return False  # Too small a patch for this function; the first real block is checked like any other.
 
 
 def _check_range(scorer: Scorer, sample: Array, context: Context, threshold: float) -> None:
