@@ -53,7 +53,9 @@ PHASES = {
     "labels": Phase(r"labels\.ome\.zarr/"),
     "audit scan": Phase(r"journal/\w+/audit-\d+/scan/", 4, reads_image=True),
     "audit merge": Phase(r"journal/\w+/audit-\d+/merge-"),
-    "audit table": Phase(r"audit\.parquet/"),
+    "audit table": Phase(r"journal/\w+/audit-\d+/objects\.parquet/"),
+    "audit result": Phase(r"audit\.parquet/", on_driver=True),
+    "checksums": Phase(r"checksums/", 3, on_driver=True),
     "summary": Phase(r"summary\.json", on_driver=True),
 }
 SERVER_KINDS = ["throttle", "timeout", "truncate"]
