@@ -1,5 +1,6 @@
 """Signs, in a last stage's scores, that they are not what its settings take them for."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,7 +58,7 @@ class ScoreCheck:
                 "touch would count as one object. Set instances = true to keep them apart, or instances = false if "
                 "they are scores or classes."
             )
-        is_telling = scores.size >= min(_TELLING_VOXELS, np.prod(bound.level.shape[-scores.ndim :]))
+        is_telling = scores.size >= min(_TELLING_VOXELS, math.prod(bound.level.shape[-scores.ndim :]))
         if self.has_default_threshold and is_telling and len(values) == scores.size:
             raise InputError(
                 f"stage {bound.index}: the threshold is {bound.threshold:g}, the default, but the scores of a whole "
@@ -77,6 +78,6 @@ def _has_touching_labels(scores: Array, inside: Array) -> bool:
     for axis in range(scores.ndim):
         here, there = ((*[slice(None)] * axis, part) for part in (slice(1, None), slice(-1)))
         both, same = inside[here] & inside[there], scores[here] == scores[there]
-        flat += np.count_nonzero(both & same & below_peak[here])
-        steps += np.count_nonzero(both & ~same)
+        flat += int(np.count_nonzero(both & same & below_peak[here]))
+        steps += int(np.count_nonzero(both & ~same))
     return bool(steps and flat >= max(_FLAT_PAIRS_PER_STEP * steps, _LEAST_FLAT_PAIRS))
