@@ -12,10 +12,8 @@ import numpy as np
 from cascade_dask.geometry import Ints, by_value
 from cascade_dask.image import Array
 from cascade_dask.planning.blocks import BlockSet
-from cascade_dask.planning.groups import running_order
+from cascade_dask.planning.groups import groups_per_job, running_order
 from cascade_dask.planning.layout import StagePlan
-
-_MAX_GROUPS_PER_JOB = 256
 
 
 class Part(NamedTuple):
@@ -92,7 +90,8 @@ class Frontier:
     def take(self, limit: int) -> Job | None:
         """Up to `limit` blocks that are ready, or None."""
         parts: list[Part] = []
-        while self._ready and limit > 0 and len(parts) < _MAX_GROUPS_PER_JOB:
+        most_groups = groups_per_job(self.plan.bound, self.plan.tiling)
+        while self._ready and limit > 0 and len(parts) < most_groups:
             group, bits = next(iter(self._ready.items()))
             if parts and bits.bit_count() > limit:
                 break

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from cascade_dask.errors import InputError, blame
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array, array_digest
+from cascade_dask.readers.dask_chunks import computed_chunks
 from cascade_dask.readers.layout import Layout, StoredLevel, axis_letters
 from cascade_dask.readers.storage import Location
 from cascade_dask.readers.stored import Chunked, Stored, unpacked
@@ -52,6 +54,9 @@ class Lazy(Chunked):
         whole = Box.between(np.min([box.lo for box in boxes], axis=0), np.max([box.hi for box in boxes], axis=0))
         voxels = _part(self.array, whole)
         return [voxels[box.within(whole)].copy() for box in boxes]
+
+    def read_many(self, boxes: Sequence[Box]) -> list[Array]:
+        return [_part(self.array, box) for box in boxes]
 
     def digest(self) -> str:
         return array_digest(self.array)
@@ -131,7 +136,7 @@ def in_memory(array: Any, location: str = IN_MEMORY) -> Layout:
     elif not isinstance(array.dtype, np.dtype):  # A torch tensor, for one.
         array = np.asarray(array)
     shape = tuple(map(int, array.shape))
-    chunks = getattr(array, "chunksize", None) or getattr(array, "chunks", None) or (1,) * len(shape)
+    chunks = computed_chunks(array) if hasattr(array, "dask") else getattr(array, "chunks", None) or (1,) * len(shape)
     fields = shape, array.dtype, tuple(max(int(n), 1) for n in chunks), 0
     is_lazy = hasattr(array, "dask") and math.prod(chunks) * array.dtype.itemsize <= _KEPT_CHUNK_BYTES
     stored = Lazy(*fields, Location(location, {}), array) if is_lazy else Sliced(*fields, array)

@@ -12,6 +12,9 @@ from cascade_dask.image import Array
 from cascade_dask.readers.hdf5_files import Files, Found
 from cascade_dask.readers.stored import Chunked
 
+# Along each axis. HDF5 takes some kilobytes of memory for each chunk of a read.
+_CHUNKS_AT_ONCE = 16
+
 
 @dataclass(eq=False)
 class Datasets(Chunked):
@@ -52,6 +55,20 @@ class Datasets(Chunked):
             voxels = dataset[box.slices]
         # The cast wraps around, which is how BigDataViewer means its signed numbers.
         return np.reshape(voxels, self.chunk_box(index).shape).astype(self.dtype, copy=False)
+
+    def read_many(self, boxes: Sequence[Box]) -> list[Array]:
+        return list(map(self._read_at_once, boxes)) if self.location.is_local else super().read_many(boxes)
+
+    def _read_at_once(self, box: Box) -> Array:
+        """Asking h5py for a tiny chunk costs more than decoding it, so it is asked for many."""
+        if (cells := box.cells(self.chunks)).size == 1:
+            return self.chunk(cells.lo)
+        out, lead = np.empty(box.shape, self.dtype), len(next(iter(self.paths)))
+        for part in box.tiles((1,) * lead + tuple(n * _CHUNKS_AT_ONCE for n in self.chunks[lead:])):
+            files, (dataset, _, _), _ = self._place(part.cells(self.chunks).lo)
+            with files.lock:
+                out[part.within(box)] = dataset[part.slices[lead:]]
+        return out
 
     def fetch(self, indices: list[Shape]) -> list[Array | None]:
         return list(map(self.chunk, indices)) if self.location.is_local else super().fetch(indices)

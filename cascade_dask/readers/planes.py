@@ -5,7 +5,7 @@ import fnmatch
 import functools
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -62,6 +62,15 @@ class Planes(Stored):
 
         each(fill, range(box.lo[0], box.hi[0]), not self.folder.is_local)
         return out
+
+    def read_many(self, boxes: Sequence[Box]) -> list[Array]:
+        def read(box: Box) -> Array:
+            if box.shape[0] > 1:
+                return self.read(box)
+            # A whole plane may be too large to copy.
+            return self._plane(box.lo[0]).read_many([Box(box.lo[1:], box.hi[1:])])[0][None]
+
+        return list(map(read, boxes))
 
     def digest(self) -> str:
         return str(zlib.crc32(ascii(self.names).encode()))
