@@ -14,6 +14,7 @@ from typing import Any
 from cascade_dask.errors import InputError, blame
 
 MAX_TOML_BYTES = 2**20
+LEVEL_SEPARATOR = " + "
 # NAME_MAX of the usual file systems.
 _LONGEST_NAME = 255
 
@@ -74,6 +75,13 @@ def listed(value: Any) -> list[Any]:
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def level_paths(text: str) -> list[str]:
+    """The paths in "fine + coarse". Text that names a file as it stands is one path."""
+    if os.path.exists(os.path.expanduser(text)) or LEVEL_SEPARATOR not in text:
+        return [text]
+    return [part.strip() for part in text.split(LEVEL_SEPARATOR)]
 
 
 def per_axis(key: str, value: Any, axes: tuple[str, ...], time: Any) -> tuple[Any, ...]:

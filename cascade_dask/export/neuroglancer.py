@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from cascade_dask import units
+from cascade_dask.checks import level_paths
 from cascade_dask.drawing.overview import OBJECT
 from cascade_dask.errors import CascadeWarning, InputError, redact
 from cascade_dask.export.annotations import write_annotations
 from cascade_dask.export.rows import batches
 from cascade_dask.image import Image
-from cascade_dask.readers import LEVEL_SEPARATOR
 from cascade_dask.results import names
 from cascade_dask.results.digest import position_columns, positions
 from cascade_dask.results.result import Result
@@ -46,7 +46,7 @@ def write_viewer(result: Result, folder: Path, url: str) -> None:
         write_annotations(folder / name, dimensions, bounds, corners, properties)
     layers: list[dict[str, Any]] = []
     for name, kind, location in (
-        ("image", "image", image.location.split(LEVEL_SEPARATOR)[0]),
+        ("image", "image", level_paths(image.location)[0]),
         ("labels", "segmentation", f"{result.folder}/{names.LABELS}"),
     ):
         if source := _source(location, folder / name, url):

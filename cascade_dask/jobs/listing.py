@@ -15,7 +15,6 @@ from cascade_dask import checks, patterns
 from cascade_dask.errors import InputError, blame, redact
 from cascade_dask.image import Image
 from cascade_dask.jobs.list_table import Entry, read_list
-from cascade_dask.readers import LEVEL_SEPARATOR
 from cascade_dask.readers.storage import Location
 
 __all__ = ["Entry", "is_listing", "named_images"]
@@ -134,9 +133,7 @@ def _canonical(source: Any, place: str) -> str:
         source = source[0]
     if not isinstance(source, str | os.PathLike):
         return place
-    text = os.fspath(source)
-    if not os.path.exists(text):
-        text = text.split(LEVEL_SEPARATOR)[0]
+    text = checks.level_paths(os.fspath(source))[0]
     try:
         text = str(Location.of(text, {}))
     except InputError:  # A missing image fails alone, when its turn comes.

@@ -1,18 +1,18 @@
 """Opens images. Each format's module maps its metadata to a `Layout`; libraries decode the voxels."""
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cascade_dask import checks
 from cascade_dask.errors import InputError, blame
 from cascade_dask.image import Image
 from cascade_dask.readers.assemble import assemble, on_disk
 from cascade_dask.readers.formats import open_layout
-from cascade_dask.readers.levels import LEVEL_SEPARATOR, require_clear_factors, stack_levels
+from cascade_dask.readers.levels import require_clear_factors, stack_levels
 from cascade_dask.readers.placement import is_per_level
 
-__all__ = ["LEVEL_SEPARATOR", "on_disk", "open_image", "open_marked"]
+__all__ = ["on_disk", "open_image", "open_marked"]
 
 VoxelSize = float | str | Sequence[float | str] | Mapping[str, float | str]
 
@@ -50,8 +50,7 @@ def _open(source: Any, marked: bool, storage_options: Mapping[str, Any] | None =
         if given or storage_options is not None:
             raise InputError("the image is already open; give these options where it is opened")
         return source
-    if isinstance(source, str) and LEVEL_SEPARATOR in source and not os.path.exists(os.path.expanduser(source)):
-        source = [part.strip() for part in source.split(LEVEL_SEPARATOR)]
+    source = checks.level_paths(source) if isinstance(source, str) else source
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if not sources:
         raise InputError("the list of levels is empty")

@@ -4,12 +4,11 @@ import dataclasses
 import itertools
 import math
 
+from cascade_dask.checks import LEVEL_SEPARATOR
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Image
 from cascade_dask.readers.layout import Layout, StoredLevel
-
-LEVEL_SEPARATOR = " + "
 
 # Below √2, the smallest step that pyramids use, and above the few planes by which two scans of one field differ.
 _LEAST_FACTOR = 1.25

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from cascade_dask.checks import level_paths
 from cascade_dask.drawing import overview
 from cascade_dask.notebook import audit_text, cell_text, duration, recall_text, share_text
 from cascade_dask.report import shapes
@@ -63,7 +64,7 @@ def page(scene: Scene, notes: list[str], time: int | None = None) -> str:
     context: dict[str, Any] = {
         "summary": summary,
         "image": layout,
-        "name": layout.location.split(" + ")[0].rstrip("/").rpartition("/")[2],
+        "name": level_paths(layout.location)[0].rstrip("/").rpartition("/")[2],
         "notes": [*summary["warnings"], *notes],
         "overview": scene.overview(time),
         "groups": groups,

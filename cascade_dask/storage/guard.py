@@ -87,9 +87,8 @@ def places_of(sources: Iterable[Any]) -> list[str]:
             places += places_of(source.values())
         elif not isinstance(source, str | os.PathLike):
             places += getattr(source, "paths", ())
-        elif isinstance(source, str) and not os.path.exists(os.path.expanduser(source)):
-            # Text that names no file may list an image's levels.
-            places += [source, *(level.strip() for level in source.split(" + ") if level != source)]
+        elif isinstance(source, str):
+            places += checks.level_paths(source)
         else:
             places.append(os.fspath(source))
     return places
