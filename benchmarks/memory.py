@@ -50,7 +50,7 @@ def fibres():
 
 
 def balls():
-    """A lattice of 16,384 balls that touch."""
+    """A lattice of 16,384 balls that touch: with its runs, nearly the most that `split` takes as one component."""
     ball = np.linalg.norm(np.indices((16, 16, 16)) - 7.5, axis=0) <= 8.4
     return np.tile(ball.astype(np.uint8), (16, 32, 32))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cascade_dask.geometry import Grid, Ints, Shape, expand
 
@@ -67,6 +68,14 @@ class Raster:
                 seconds.append(low[owner] + rank)
         return np.concatenate(firsts), np.concatenate(seconds)
 
+    def links(self, start: Ints, stop: Ints) -> tuple[Ints, Ints]:
+        """Enough of the pairs that touch to connect the same runs. Those that lie end to end are searched as one."""
+        begins, ends = stretches(start, stop)
+        first, second = self.touching(start[begins], stop[ends])
+        along = np.flatnonzero(~ends)
+        begins = np.flatnonzero(begins)
+        return np.append(along, begins[first]), np.append(along + 1, begins[second])
+
     def reached(self, start: Ints, stop: Ints, grid: Grid) -> tuple[Ints, Ints]:
         """Every pair of a run, which lies in one cell of `grid`, and another cell that it touches."""
         lo, hi = self.bounds(start, stop)
@@ -79,6 +88,13 @@ class Raster:
         run, step = np.nonzero(faces[outer, None] & needs == needs)
         id_strides = np.array([math.prod(grid.shape[axis + 1 :]) for axis in range(len(self.shape))], np.int64)
         return outer[run], grid.ids(cells[outer])[run] + (self.steps @ id_strides)[step]
+
+
+def stretches(start: Ints, stop: Ints) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Which of some sorted runs begin a stretch of runs that lie end to end, and which end one."""
+    begins, ends = np.ones((2, len(start)), bool)
+    begins[1:] = ends[:-1] = stop[:-1] != start[1:]
+    return begins, ends
 
 
 def components(count: int, first: Ints, second: Ints) -> Ints:

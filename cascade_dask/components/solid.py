@@ -124,28 +124,30 @@ def _hole_sizes(solid: Solid, row_stride: int, strides: Ints) -> Ints:
     return sizes[:outside]
 
 
-@njit(cache=True, nogil=True)
 def distance(solid: Solid, strides: Ints, spacings: Array) -> Array:
     """The map of the Euclidean distance to the background, along the axes that have these strides."""
     squares = np.full(solid.firsts[-1], np.inf, np.float32)
-    for axis in range(len(strides)):
-        following, line = _lines(solid, strides[axis])
-        heights, lowest = np.empty(len(line) + 2), np.empty(len(line) + 2)
-        apexes, begins = np.empty(len(line) + 2, np.int64), np.empty(len(line) + 3)
-        unit = spacings[axis] ** 2
-        for first in range(len(squares)):
-            length = _walk(following, first, line)
-            if length:
-                # The background lies just past both ends of a line, so nothing further off can be nearer.
-                heights[0] = heights[length + 1] = 0
-                for at in range(length):
-                    heights[at + 1] = squares[line[at]] / unit
-                _lower_envelope(heights[: length + 2], apexes, begins, lowest)
-                for at in range(length):
-                    squares[line[at]] = lowest[at + 1] * unit
-    for place in range(len(squares)):
-        squares[place] = np.sqrt(squares[place])
-    return squares
+    for stride, spacing in zip(strides, spacings, strict=True):
+        _nearer_along(solid, squares, stride, spacing**2)
+    return np.sqrt(squares, out=squares)
+
+
+@njit(cache=True, nogil=True)
+def _nearer_along(solid: Solid, squares: Array, stride: int, unit: float) -> None:
+    """Lower a map of squared distances, in place, by allowing for one more axis, where a step's square is `unit`."""
+    following, line = _lines(solid, stride)
+    heights, lowest = np.empty(len(line) + 2), np.empty(len(line) + 2)
+    apexes, begins = np.empty(len(line) + 2, np.int64), np.empty(len(line) + 3)
+    for first in range(len(squares)):
+        length = _walk(following, first, line)
+        if length:
+            # The background lies just past both ends of a line, so nothing further off can be nearer.
+            heights[0] = heights[length + 1] = 0
+            for at in range(length):
+                heights[at + 1] = squares[line[at]] / unit
+            _lower_envelope(heights[: length + 2], apexes, begins, lowest)
+            for at in range(length):
+                squares[line[at]] = lowest[at + 1] * unit
 
 
 @njit(cache=True, nogil=True)
@@ -176,7 +178,8 @@ def _lines(solid: Solid, stride: int) -> tuple[Array, Array]:
                 other += 1
             if other < len(stop) and start[other] <= key:
                 following[firsts[run] + key - stride - start[run]] = firsts[other] + key - start[other]
-    longest = (stop - start).max() if stride == 1 else len(start)
+    # A line across the runs meets each at most once, and is no longer than the span of their keys.
+    longest = (stop - start).max() if stride == 1 else min(len(start), (stop[-1] - start[0]) // stride + 1)
     return following, np.empty(longest, np.int32)
 
 

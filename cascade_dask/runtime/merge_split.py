@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cascade_dask.components import Pieces, Runs
+from cascade_dask.components.raster import stretches
 from cascade_dask.components.runs import spanned
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Ints, by_value
@@ -22,9 +23,12 @@ from cascade_dask.runtime.merge_tasks import Closed, leaf_runs, save_node
 from cascade_dask.runtime.restriction import wanted
 from cascade_dask.runtime.session import Session
 
-MAX_VOXELS = 50_000_000
-MAX_RUNS = 5_000_000
-"""The most that one component may have. A voxel takes 12 bytes and a run about 100, of a worker's 1 GB."""
+MAX_VOXELS = 55_000_000
+RUN_VOXELS = 10
+"""The most that one component may have, with each of its runs counted as so many voxels more.
+
+A voxel takes 12 bytes, which leaves a third of a worker's 1 GB for the program itself.
+"""
 
 _BATCH_HEIGHT = 255  # No node of a tree is so high, so names and numbers stay distinct.
 
@@ -48,18 +52,19 @@ def batch_rows(session: Session, merge: Merge, node: Node, voxels: int) -> list[
         found = Pieces.unpacked(read_rows(file, "closed", 0, int(file["count"])))
     largest = found.voxels.argmax()
     if found.voxels[largest] > MAX_VOXELS:
-        raise _too_large(session, merge, found.take([largest]), f"{found.voxels[largest]:,} voxels", MAX_VOXELS)
+        raise _too_large(session, merge, found.take([largest]), f"{found.voxels[largest]:,} voxels")
     is_large = found.voxels > voxels
     begins = np.diff(np.cumsum(found.voxels) // voxels, prepend=-1) != 0
     begins[1:] |= is_large[:-1]
     return list(np.flatnonzero(begins).tolist())
 
 
-def _too_large(session: Session, merge: Merge, component: Pieces, size: str, limit: int) -> InputError:
+def _too_large(session: Session, merge: Merge, component: Pieces, size: str) -> InputError:
     bound = merge.plan.bound
     where = Box.between(component.lo[0], component.hi[0]).describe(session.image.axes)
     return InputError(
-        f"stage {bound.index}: the component in {where} of its level has {size}, and split takes at most {limit:,}. "
+        f"stage {bound.index}: the component in {where} of its level has {size}. split takes at most {MAX_VOXELS:,} "
+        f"voxels, counting {RUN_VOXELS} more for each run of them along {session.image.axes[-1]}. "
         "Raise the threshold until the objects no longer all touch, use a coarser level, or leave split out."
     )
 
@@ -76,7 +81,8 @@ def deal(session: Session, merge: Merge, leaf: Leaf, given: LeafInput, first_id:
         if index >= 0:
             start, stop = runs.start[rows], runs.stop[rows]
             values = runs.values[spanned(firsts[rows], stop - start)]
-            share = {"start": start, "stop": stop, "component": ids[rows] - batch_ids[index], "values": values}
+            component = (ids[rows] - batch_ids[index]).astype(np.int32)
+            share = {"start": start, "stop": stop, "component": component, "values": values}
             arrays |= {f"{index}.{key}": array for key, array in share.items()}
             batches.append(index)
     merge.save(f"shares-{leaf.node.name}", arrays)
@@ -84,7 +90,10 @@ def deal(session: Session, merge: Merge, leaf: Leaf, given: LeafInput, first_id:
 
 
 class _Gathered:
-    """A batch's components, one after another in a map that has a place for each voxel."""
+    """A batch's components, one after another in a map that has a place for each voxel.
+
+    `start` and `stop` are their runs in that order, no two end to end, and `firsts` has each run's first place.
+    """
 
     def __init__(self, session: Session, merge: Merge, batch: Batch, leaves: list[Node]) -> None:
         self.merge, self.batch = merge, batch
@@ -93,35 +102,38 @@ class _Gathered:
         parts, count = [], 0
         for leaf in leaves:
             parts.append(_end_to_end(*self.share(leaf, "start", "stop", "component")))
-            count += parts[-1].shape[1]
-            # Runs that leaves have cut are counted twice so far. This only stops what could not be held.
-            if count > 2 * MAX_RUNS:
-                break
-        rows = np.hstack(parts)
+            count += len(parts[-1][0])
+            # A run that leaves have cut still counts more than once, so this only stops what could not be held.
+            if count * RUN_VOXELS > 2 * MAX_VOXELS:
+                self._check_size(session, count)
+        start, stop, component = map(np.concatenate, zip(*parts, strict=True))
         del parts
-        self.start, self.stop, self.component = _end_to_end(*rows[:, np.argsort(rows[0], kind="stable")])
-        if count > 2 * MAX_RUNS or len(self.start) > MAX_RUNS:
-            size = f"over {MAX_RUNS:,} runs of voxels along {session.image.axes[-1]}"
-            raise _too_large(session, merge, self.components, size, MAX_RUNS)
-        self.order = np.argsort(self.component, kind="stable")
-        lengths = (self.stop - self.start)[self.order]
-        self._places = np.empty(len(lengths), np.int64)
-        self._places[self.order] = np.cumsum(lengths) - lengths
+        order = np.lexsort((start, component))
+        self.start, self.stop, _ = _end_to_end(start[order], stop[order], component[order])
+        del start, stop, component, order
+        self._check_size(session, len(self.start))
+        self.firsts = np.append(0, np.cumsum(self.stop - self.start))
+        self._by_key = np.argsort(self.stop, kind="stable")
+
+    def _check_size(self, session: Session, runs: int) -> None:
+        """A component that is anywhere near the limit has a batch to itself."""
+        voxels = int(self.components.voxels.sum())
+        if voxels + RUN_VOXELS * runs > MAX_VOXELS:
+            raise _too_large(session, self.merge, self.components, f"{voxels:,} voxels in {runs:,} runs or more")
 
     def share(self, leaf: Node, *keys: str) -> list[Array]:
         return self.merge.load(f"shares-{leaf.name}", *(f"{self.batch.serial}.{key}" for key in keys))
 
     def places(self, start: Ints, stop: Ints) -> Ints:
         """The places of the voxels of some runs."""
-        run = np.searchsorted(self.stop, start, "right")
-        return spanned(self._places[run] + start - self.start[run], stop - start)
+        run = self._by_key[np.searchsorted(self.stop, start, "right", self._by_key)]
+        return spanned(self.firsts[run] + start - self.start[run], stop - start)
 
 
-def _end_to_end(start: Ints, stop: Ints, component: Ints) -> Ints:
-    """Sorted runs, with those that lie end to end joined, as a row each for start, stop and component."""
-    is_apart = stop[:-1] != start[1:]
-    begins, ends = np.append(True, is_apart), np.append(is_apart, True)
-    return np.stack([start[begins], stop[ends], component[begins]])
+def _end_to_end(start: Ints, stop: Ints, component: Array) -> tuple[Ints, Ints, Array]:
+    """Runs with their component, with those that follow each other end to end joined."""
+    begins, ends = stretches(start, stop)
+    return start[begins], stop[ends], component[begins]
 
 
 def split_batch(session: Session, merge: Merge, batch: Batch, leaves: list[Node]) -> Closed:
@@ -164,14 +176,14 @@ def _divide(gathered: _Gathered, leaves: list[Node]) -> tuple[Ints, Ints]:
         start, stop, values = gathered.share(leaf, "start", "stop", "values")
         scores[gathered.places(start, stop)] = values[:, 0]
     first_place = np.append(0, np.cumsum(found.voxels))
-    first_run = np.append(0, np.cumsum(np.bincount(gathered.component)))
+    first_run = np.searchsorted(gathered.firsts, first_place)
     extents = found.hi - found.lo
     has_room = splitter.has_room(extents)
     # A component has fewer parts than voxels, so numbers that count from its first place are its own.
     begins = [first_place[:-1][~has_room]]
     parts = [begins[0]]
     for row in np.flatnonzero(has_room).tolist():
-        runs = gathered.order[first_run[row] : first_run[row + 1]]
+        runs = slice(first_run[row], first_run[row + 1])
         solid = Solid.of(gathered.start[runs], gathered.stop[runs])
         places, part = splitter.parts(solid, extents[row], scores[first_place[row] : first_place[row + 1]])
         begins.append(first_place[row] + places)

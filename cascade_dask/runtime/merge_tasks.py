@@ -162,7 +162,7 @@ def _labels(raster: Raster, count: int, border: _Border, is_named: bool) -> Ints
         same = np.flatnonzero((np.diff(border.start[order]) == 0) & (np.diff(border.stop[order]) == 0))
         first, second = order[same], order[same + 1]
     else:
-        first, second = raster.touching(border.start, border.stop)
+        first, second = raster.links(border.start, border.stop)
     first, second = border.piece[first], border.piece[second]
     return components(count, first, second)
 

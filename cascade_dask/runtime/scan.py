@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 
 import numpy as np
@@ -17,6 +18,9 @@ from cascade_dask.results.read_log import ReadLog
 from cascade_dask.results.run_pages import PageWriter
 from cascade_dask.runtime.detect import detection_for
 from cascade_dask.runtime.session import Session
+
+_VISITED_VOXELS = 2**21
+"""Visited blocks are labelled so many voxels at a time, which fits a worker whatever their foreground."""
 
 
 def scan(
@@ -50,11 +54,13 @@ def scan(
             blocks = leads.reached.only(claimed.bits) - claimed - ran
             if time.perf_counter() - started > budget_s:
                 break
-        if job.visits:
-            fresh = np.array([visit.block for visit in job.visits if visit.record is None], np.int64)
-            found = list(pages.record(detection.parts([fresh] if len(fresh) else [])))
+        together = max(_VISITED_VOXELS // math.prod(tiling.blocks.cell), 1)
+        for first in range(0, len(job.visits), together):
+            visits = job.visits[first : first + together]
+            fresh = np.array([visit.block for visit in visits if visit.record is None], np.int64)
+            found = Runs.join(list(pages.record(detection.parts([fresh] if len(fresh) else []))), detection.columns)
             ran.add(BlockSet.of(tiling, fresh))
-            leads.follow(*_seeded(plan, journal, job.visits, Runs.join(found, detection.columns)))
+            leads.follow(*_seeded(plan, journal, visits, found))
     outcome = Outcome(record_name(label), ran, leads.reached - ran - claimed, np.concatenate(leads.seeds))
     seconds = time.perf_counter() - started
     report = Report(outcome, pages.sizes(), Hints.join(detection.hints), detection.witness, seconds, clock + seconds)
