@@ -50,9 +50,9 @@ def fibres():
 
 
 def balls():
-    """A lattice of 16,384 balls that touch: with its runs, nearly the most that `split` takes as one component."""
+    """A lattice of 11,264 balls that touch: with its runs, nearly the most that `split` takes as one component."""
     ball = np.linalg.norm(np.indices((16, 16, 16)) - 7.5, axis=0) <= 8.4
-    return np.tile(ball.astype(np.uint8), (16, 32, 32))
+    return np.tile(ball.astype(np.uint8), (11, 32, 32))
 
 
 # For each case: its voxels, the cascade's connectivity, and further keys of its stage.
@@ -67,7 +67,7 @@ FOREGROUNDS = {
     "split: one solid object of 128×512×512": (solid, 3, "split = 12"),
     "split: 4 fibres of 250 voxels": (fibres, 3, "split = 12"),
     "split: 50% noise, 64×512×512": (noise, 3, "split = 12"),
-    "split: 16,384 balls in one component of 256×512×512": (balls, 3, "split = 16"),
+    "split: 11,264 balls in one component of 176×512×512": (balls, 3, "split = 16"),
 }
 
 

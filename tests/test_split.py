@@ -90,7 +90,7 @@ def test_somas_on_a_loop_count_apart(run):
     assert len(run([stage(12)], scene).objects) == 4
 
 
-@pytest.mark.parametrize(("limit", "size"), [(399, "400 voxels"), (799, "400 voxels in 40 runs")])
+@pytest.mark.parametrize(("limit", "size"), [(399, "400 voxels"), (719, "400 voxels in 40 runs")])
 def test_a_component_past_the_limit_fails_the_run(run, deep_tree, monkeypatch, limit, size):
     monkeypatch.setattr(merge_split, "MAX_VOXELS", limit)
     with pytest.raises(InputError, match=f"has {size}.* at most {limit} voxels.* threshold"):

@@ -73,8 +73,8 @@ class Raster:
         begins, ends = stretches(start, stop)
         first, second = self.touching(start[begins], stop[ends])
         along = np.flatnonzero(~ends)
-        begins = np.flatnonzero(begins)
-        return np.append(along, begins[first]), np.append(along + 1, begins[second])
+        leads = np.flatnonzero(begins)
+        return np.append(along, leads[first]), np.append(along + 1, leads[second])
 
     def reached(self, start: Ints, stop: Ints, grid: Grid) -> tuple[Ints, Ints]:
         """Every pair of a run, which lies in one cell of `grid`, and another cell that it touches."""
@@ -99,10 +99,10 @@ def stretches(start: Ints, stop: Ints) -> tuple[NDArray[np.bool_], NDArray[np.bo
 
 def components(count: int, first: Ints, second: Ints) -> Ints:
     """The component of each of `count` nodes, given edges. Components are numbered from 0."""
+    if not len(first):
+        return np.arange(count)
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    if not len(first):
-        return np.arange(count)
     graph = coo_array((np.ones(len(first)), (first, second)), shape=(count, count))
     return np.asarray(connected_components(graph, directed=False)[1], np.int64)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from cascade_dask.components.raster import Raster
-from cascade_dask.geometry import Ints, Shape
+from cascade_dask.geometry import Ints, Shape, expand
 
 PART_VALUES = 2**20
 """A block is encoded this many values at a time, which bounds the working memory whatever its size."""
@@ -60,7 +60,8 @@ def longest_run(parts: Sequence[Runs]) -> tuple[int, int]:
 
 def spanned(firsts: Ints, lengths: Ints) -> Ints:
     """Every integer of the spans that begin at `firsts`, span by span."""
-    return np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+    owner, rank = expand(lengths)
+    return firsts[owner] + rank
 
 
 def encode(

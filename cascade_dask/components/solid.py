@@ -31,7 +31,7 @@ class Solid(NamedTuple):
 
     def keys(self, places: Ints) -> Ints:
         run = np.searchsorted(self.firsts, places, "right") - 1
-        return self.start[run] + places - self.firsts[run]
+        return np.asarray(self.start[run] + places - self.firsts[run])
 
     def places(self, keys: Ints) -> Ints:
         """The place of each key, or for one in a gap, of the voxel after it."""

@@ -23,11 +23,11 @@ from cascade_dask.runtime.merge_tasks import Closed, leaf_runs, save_node
 from cascade_dask.runtime.restriction import wanted
 from cascade_dask.runtime.session import Session
 
-MAX_VOXELS = 55_000_000
-RUN_VOXELS = 10
+MAX_VOXELS = 45_000_000
+RUN_VOXELS = 8
 """The most that one component may have, with each of its runs counted as so many voxels more.
 
-A voxel takes 12 bytes, which leaves a third of a worker's 1 GB for the program itself.
+A voxel takes up to 14 bytes, which leaves a third of a worker's 1 GB for the program itself.
 """
 
 _BATCH_HEIGHT = 255  # No node of a tree is so high, so names and numbers stay distinct.

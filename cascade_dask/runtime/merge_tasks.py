@@ -123,9 +123,9 @@ def find_contacts(session: Session, merge: Merge, node: Node, leaf: Node, others
         piece, far_piece = _touching_pieces(
             merge.plan.bound.raster, own.facing(other), _Border.of(merge, other).facing(leaf)
         )
-        names = np.sort([leaf.first << 32 | piece, other.first << 32 | far_piece], axis=0)
+        lesser, greater = np.sort([leaf.first << 32 | piece, other.first << 32 | far_piece], axis=0)
         low, high = (np.full(len(piece), end) for end in sorted((leaf.first, other.first)))
-        contacts.append(_Border(*names, piece, low, high))
+        contacts.append(_Border(lesser, greater, piece, low, high))
     pieces = _open_pieces(merge, leaf)
     return _close(merge, node, pieces, _Border.join(contacts), True, {"firsts": np.array([0, len(pieces.key)])})
 
