@@ -46,8 +46,6 @@ def blocks_per_group(bound: Bound, block: Shape, image: Image) -> Shape:
     """Near a cube, but first as long as a stored chunk, so that few groups decode each one."""
     stored = image.levels[min(bound.level_index, len(image) - 1)]
     budget = _GROUP_VOXELS * math.prod(stored.factors) / math.prod(bound.level.factors)
-    if bound.split:
-        budget /= 4  # Its foreground is merged voxel by voxel, which takes more memory than runs.
     count, size = [1] * len(block), list(block)
     while 2 * math.prod(size) <= budget and 2 * math.prod(count) <= _GROUP_BLOCKS:
         short = [axis for axis, n in enumerate(size) if n < bound.level.shape[axis]]
