@@ -36,7 +36,7 @@ class Solid(NamedTuple):
     def places(self, keys: Ints) -> Ints:
         """The place of each key, or for one in a gap, of the voxel after it."""
         run = np.searchsorted(self.stop, keys, "right")
-        return self.firsts[run] + np.maximum(keys - self.start[run], 0)
+        return np.asarray(self.firsts[run] + np.maximum(keys - self.start[run], 0))
 
     def spread(self, inner: Solid, values: Array, fill: float) -> Array:
         """A map with the `values` of a solid that lies within this one, and `fill` elsewhere."""
