@@ -61,7 +61,7 @@ def longest_run(parts: Sequence[Runs]) -> tuple[int, int]:
 def spanned(firsts: Ints, lengths: Ints) -> Ints:
     """Every integer of the spans that begin at `firsts`, span by span."""
     owner, rank = expand(lengths)
-    return firsts[owner] + rank
+    return np.asarray(firsts[owner] + rank)
 
 
 def encode(

@@ -142,11 +142,11 @@ class AbsentChunks:
         cells = area.cells(self.level.chunks)
         flags = np.zeros(cells.shape, bool)
         flags[*(self._chunks.indices(np.array(blank, np.int64)) - cells.lo).T] = True
-        places = np.minimum(np.arange(max(window.shape))[:, None], np.subtract(window.shape, 1)) + window.lo
-        margin = self._margin(coarse)
+        places: Array = np.minimum(np.arange(max(window.shape))[:, None], np.subtract(window.shape, 1)) + window.lo
+        margin: Array = np.array(self._margin(coarse))
         lo, hi = map_bounds(places - margin, places + 1 + margin, coarse, self.level)
-        first = np.clip(lo // self.level.chunks - cells.lo, 0, np.subtract(cells.shape, 1))
-        stop = np.clip((hi - 1) // self.level.chunks + 1 - cells.lo, first + 1, cells.shape)
+        first: Array = np.clip(lo // self.level.chunks - cells.lo, 0, np.subtract(cells.shape, 1))
+        stop: Array = np.clip((hi - 1) // self.level.chunks + 1 - cells.lo, first + 1, cells.shape)
         for axis, length in enumerate(window.shape):
             flags = reduce_spans(flags, first[:length, axis], stop[:length, axis], axis, np.minimum)
         return flags
