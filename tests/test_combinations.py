@@ -83,11 +83,16 @@ class Setting:
         return blobs(self.shape, self.random.integers(1000), sigma, self.random.choice([0.02, 0.1, 0.25]))
 
     def _image(self):
-        steps = np.array([1, *(1 for _ in self.frames), *self.random.integers(1, 4, len(self.space))])
+        if not self.features.stored_levels:
+            return cd.open_image(self.voxels, axes=f"c{self.axes}")
+        steps = self.random.integers(1, 4, len(self.space))
         steps[-1] += 1
-        doubled = steps * np.where(steps > 1, 2, 1)
-        levels = pyramid(self.voxels, [steps, doubled] if self.features.stored_levels else [])
-        return cd.open_image(levels, axes=f"c{self.axes}")
+        factors = [steps, np.where(steps > 1, 2 * steps, 1)]
+        unreduced = (1,) * (1 + len(self.frames))
+        levels = pyramid(self.voxels, [(*unreduced, *factor) for factor in factors])
+        # The shapes of levels so small would fit several factors.
+        sizes = [[1] * len(steps), *(factor.tolist() for factor in factors)]
+        return cd.open_image(levels, axes=f"c{self.axes}", voxel_size=sizes)
 
     def _region(self):
         starts = [int(self.random.integers(n // 2 + 1)) for n in self.shape]
