@@ -288,7 +288,8 @@ def test_a_change_that_shows_in_one_block_is_refused(run, tmp_path):
 WORKED = {
     "model.py": "from helper import T, W\ndef score(block): return block > T + W",
     "helper.py": "from lab.settings import T\nW = int(open('w.txt').read())",
-    "lab/__init__.py": "from model import score",
+    "pack/__init__.py": "from model import score",
+    "lab/__init__.py": "",
     "lab/settings.py": "T = 1000",
     "w.txt": "10",
 }
@@ -296,10 +297,13 @@ WORKED = {
 
 @pytest.mark.parametrize("target", ["model:score", "pack:score"])
 def test_a_worker_that_outlives_a_run_takes_up_edits(run, project, target):
-    project(WORKED | {"lab/__init__.py": "", "pack/__init__.py": "from model import score"})
-    for change, threshold in [({}, 1010), ({"lab/settings.py": "T = 1100"}, 1110), ({"w.txt": "90"}, 1190)]:
+    project(WORKED)
+    for change, threshold in [({}, 1010), ({"w.txt": "90"}, 1090), ({"lab/settings.py": "T = 1100"}, 1190)]:
         project(change)
-        result = run([cd.Stage(Function(target), halo=0)], IMAGE)
+        cascade = cd.Cascade([cd.Stage(Function(target), halo=0)])
+        if not change:
+            cd.plan(cascade, IMAGE)  # It imports the modules in the process that these workers share.
+        result = run(cascade, IMAGE)
         np.testing.assert_array_equal(result.labels, reference(IMAGE, threshold))
 
 

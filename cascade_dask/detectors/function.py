@@ -62,7 +62,8 @@ class Function(OwnCode):
 
     def caller(self) -> Callable[[Array], Any]:
         """`target`, as a function of a patch's voxels."""
-        function: Any = self.target.load() if isinstance(self.target, Target) else self.target
+        target = self.target_to_load()
+        function: Any = target.load() if isinstance(target, Target) else target
         args = dict(self.args or {})
         # A copy, because neighbouring blocks share their memory and a function may work in place.
         return lambda voxels: function((voxels[0] if len(voxels) == 1 else voxels).copy(), **args)

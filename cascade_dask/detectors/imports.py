@@ -58,10 +58,14 @@ class Imports:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Have this process import the modules anew, if they or the detector's files have changed."""
         _forget_numba_functions()
         is_driver = self.driver == _process()
         if is_driver and self.target is None:
-            return  # The worker is a thread, and shares the very objects that the user gave.
+            return  # This process has the very objects that the user gave.
         with _lock:
             self._drop_stale(self._module_files(), is_driver)
         self._check_constants()

@@ -73,7 +73,7 @@ class Torch(OwnCode):
         from cascade_dask.detectors import torch_files, torch_shapes
         from cascade_dask.detectors.network import Network
 
-        module, fixed = torch_files.build(self.target, dict(self.args or {}), self.path)
+        module, fixed = torch_files.build(self.target_to_load(), dict(self.args or {}), self.path)
         context = torch_shapes.outline(module, fixed, self.ndim, view)
         options = {key: getattr(self, key) for key in ("normalize", "activation", "label", "precision")}
         network = Network(module, context, view, device, batch=fixed[0] if fixed else None, **options)

@@ -13,6 +13,7 @@ class OwnCode(Detector):
     """A detector with the fields `target` and `args`. It is known by all that those reach."""
 
     runs_in_eval_mode: ClassVar[bool] = False
+    _was_sent = False
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings()
@@ -26,17 +27,21 @@ class OwnCode(Detector):
     def fingerprint(self) -> str:
         return self._survey().digest() + "".join(map(file_digest, super().files()))
 
+    def target_to_load(self) -> Any:
+        """The target, in a process that is ready to import it. `plan` loads a detector that was never sent."""
+        target = vars(self)["target"]
+        if isinstance(target, Target) and not self._was_sent:
+            Imports.of(self._survey()).prepare()
+        return target
+
     def _survey(self) -> Survey:
         args: Mapping[str, Any] | None = vars(self)["args"]
         return survey(vars(self)["target"], args, self.runs_in_eval_mode)
 
     def __getstate__(self) -> tuple[Imports, dict[str, Any]]:
         """The imports come first, since a function is imported as soon as it is unpickled."""
-        fields = dict(vars(self))
-        if isinstance(fields["target"], Target):
-            fields["target"] = fields["target"].current()
-        return Imports.of(self._survey()), fields
+        return Imports.of(self._survey()), vars(self)
 
     def __setstate__(self, state: tuple[Imports, dict[str, Any]]) -> None:
         _, fields = state
-        vars(self).update(fields)
+        vars(self).update(fields, _was_sent=True)

@@ -54,12 +54,6 @@ class Target:
                     return cls(module, name, found, found.read_bytes(), folder)
         return cls(module, name, folder=folder)
 
-    def current(self) -> Target:
-        """The target as its file is now, if that is still there."""
-        if self.file is None or not self.file.is_file():
-            return self
-        return dataclasses.replace(self, source=self.file.read_bytes())
-
     @property
     def travels(self) -> bool:
         """Whether workers run `source`. A package, or a module from elsewhere, is imported from their own disk."""

@@ -211,7 +211,7 @@ def _pickled(value: Any) -> list[Part]:
     if isinstance(reduced, str):
         return [Part(reduced), Part(sys.modules.get(getattr(value, "__module__", "")))]
     make, arguments, *rest = reduced
-    state = rest.pop(0) if rest else None
+    state: Any = rest.pop(0) if rest else None
     more: Iterable[Any] = (list(item) if isinstance(item, Iterator) else item for item in rest)
     is_table = type(state) is dict and all(type(key) is str for key in state)
     return [Part(make), Part(arguments), *(named(state) if is_table else [Part(state)]), *map(Part, more)]

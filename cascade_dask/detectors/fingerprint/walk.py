@@ -145,7 +145,7 @@ class Walk:
 
     def _parts(self, value: Any) -> list[Part]:
         if is_a(value, Target):
-            return self._target(value.current())
+            return self._target(value)
         if is_a(value, ModuleType):
             return self._module(str(attributes(value).get("__name__")))
         if is_a(value, FunctionType):
