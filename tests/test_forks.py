@@ -21,11 +21,14 @@ def call(name, out):
         "run_cohort": (cascade, [IMAGE], out),
         "write_pyramid": (IMAGE, out),
     }
-    getattr(cd, name)(*arguments[name], progress=False)
+    if name == "open_image":
+        cd.open_image(out.parent / "out-0/labels.ome.zarr")
+    else:
+        getattr(cd, name)(*arguments[name], progress=False)
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
-@pytest.mark.parametrize("name", ["run", "calibrate", "run_cohort"])
+@pytest.mark.parametrize("name", ["run", "calibrate", "run_cohort", "write_pyramid", "open_image"])
 def test_a_fork_after_a_run_is_refused_with_the_remedy(run, tmp_path, name):
     run(STAGES, IMAGE)
     with multiprocessing.get_context("fork").Pool(1) as pool, pytest.raises(InputError, match="spawn"):

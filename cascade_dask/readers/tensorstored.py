@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 import tensorstore
 
+from cascade_dask import forks
 from cascade_dask.errors import redact
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
@@ -61,6 +62,7 @@ class TensorStored(Located):
 
     def _open(self, kvstore: dict[str, Any] | None) -> Any:
         """The metadata is read each time: to a worker that cannot see the image, every chunk would be absent."""
+        forks.require_threads("tensorstore")
         spec = {**self.spec, "kvstore": kvstore, "recheck_cached_data": False, "recheck_cached_metadata": False}
         store = self.result(tensorstore.open(spec, read=True, context=self.context()))
         store = store[tensorstore.d[:].translate_to[0]] if store.rank else store

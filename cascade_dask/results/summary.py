@@ -99,5 +99,5 @@ def shown_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
     def hidden(table: dict[str, Any]) -> dict[str, Any]:
         return {key: "<hidden>" if any(w in key.lower() for w in _SECRET_WORDS) else v for key, v in table.items()}
 
-    shown: dict[str, Any] = json.loads(redact(to_json(recipe)), object_hook=hidden)
+    shown: dict[str, Any] = json.loads(redact(to_json(recipe, skipkeys=True)), object_hook=hidden)
     return shown

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from cascade_dask import checks
+from cascade_dask import checks, forks
 from cascade_dask.detectors import Intensity
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
@@ -44,6 +44,7 @@ def write_pyramid(
     objects visible. By default levels are added until no side is longer than 256. The same call resumes.
     `axes`, `channel`, `time`, `series` and `voxel_size` are as in `open_image`.
     """
+    forks.require_threads()
     method = checks.choice("method", method, ("mean", "max"))
     image = open_image(image, storage_options=None if isinstance(image, Image) else storage_options, **opening)
     sweeps = plan_pyramid(image, levels)
