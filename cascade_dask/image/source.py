@@ -16,6 +16,9 @@ from cascade_dask.geometry import Box, Level, Shape, reduce_spans
 
 Array = NDArray[Any]
 
+CHUNKS_LISTED = 2**12
+"""The most chunks of a box that a disk is asked about. tensorstore spends memory on every row of them."""
+
 _REDUCE_VOXELS = 2**24
 
 
@@ -30,7 +33,7 @@ class Source(ABC):
         """The voxels of `box`, with shape (channels, *axes), in native byte order. Not to be written to."""
 
     def stored(self, boxes: Sequence[Box], channel: int) -> list[bool]:
-        """Whether any chunk of each box exists, in one channel."""
+        """Whether any chunk of each box exists, in one channel. Of a large box, it may be true though none does."""
         return [True] * len(boxes)
 
     def digest(self) -> str:

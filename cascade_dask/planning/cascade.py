@@ -65,9 +65,7 @@ class Stage:
         for key, low in (("block", 1), ("halo", 0), ("align", 1), ("margin", 0)):
             if (value := getattr(self, key)) is not None:
                 items = checks.listed(value)
-                sizes = [
-                    _count_or_size(key, n) if key == "margin" else checks.whole(key, n, low, _LONGEST) for n in items
-                ]
+                sizes = [_count_or_size(key, n) if key == "margin" else _length(key, n, low) for n in items]
                 clean[key] = sizes[0] if len(sizes) == 1 else tuple(sizes)
         if self.split is not None:
             if detector.finds_boxes:
@@ -159,9 +157,13 @@ class Cascade:
         return {key: value for key, value in values.items() if value is not None} | {"stage": stages}
 
 
+def _length(key: str, value: Any, least: int) -> int:
+    return checks.whole(key, checks.whole(key, value, least), least, _LONGEST)
+
+
 def _count_or_size(key: str, value: Any) -> int | str:
     if not isinstance(value, str):
-        return checks.whole(key, value, 0, _MOST_VOXELS)
+        return checks.whole(key, checks.whole(key, value), 0, _MOST_VOXELS)
     (units.quantity if key == "min_size" else units.length_um)(key, value)
     return value
 

@@ -17,6 +17,7 @@ from cascade_dask import forks
 from cascade_dask.errors import redact
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
+from cascade_dask.image.source import CHUNKS_LISTED
 from cascade_dask.readers.storage import Location
 from cascade_dask.readers.storage.threads import REQUESTS
 from cascade_dask.readers.stored import Located
@@ -120,6 +121,8 @@ class TensorStored(Located):
             return [Box.between(corner, corner + 1) for corner in corners]
 
         # tensorstore lists the keys of a larger box, which a web server cannot do and a bucket may refuse.
-        return (
-            found(boxes) if self.location.is_local else self.chunk_by_chunk(boxes, lambda at: found(first_voxels(at)))
-        )
+        if not self.location.is_local:
+            return self.chunk_by_chunk(boxes, lambda at: found(first_voxels(at)))
+        listed = [box for box in boxes if box.cells(self.chunks).size <= CHUNKS_LISTED]
+        answers = dict(zip(listed, found(listed), strict=True))
+        return [answers.get(box, True) for box in boxes]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from itertools import compress, islice
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from cascade_dask.detectors.base import Scorer
 from cascade_dask.errors import RunError
 from cascade_dask.geometry import Box, Grid, Level, map_bounds, map_box, reduce_spans
 from cascade_dask.image import Array, reduce
+from cascade_dask.image.source import CHUNKS_LISTED
 from cascade_dask.planning.layout import StagePlan
 from cascade_dask.runtime.reading import Slab
 from cascade_dask.runtime.session import Session, retried
@@ -164,21 +166,23 @@ class AbsentChunks:
             areas.append(under.meet(Box.of(self.level.shape).scale(step)))
         most_read = _FINER_CHUNKS if finer == self.index - 1 else _DISTANT_CHUNKS_READ
         for box, under, exists in zip(absent, areas, source.stored(areas, channel), strict=True):
-            for chunk in self._stored_within(under, finer, channel)[:most_read] if exists else ():
+            for chunk in islice(self._stored_within(under, finer, channel), most_read if exists else 0):
                 for part in _readable(chunk.cells(step).scale(step).meet(under), step):
                     if self._shows_data(slab, part, finer, channel, step):
                         raise self._incomplete(box, finer)
 
-    def _stored_within(self, under: Box, finer: int, channel: int) -> list[Box]:
-        """The stored chunks of a finer level in `under`; of many, those among a seeded sample."""
+    def _stored_within(self, under: Box, finer: int, channel: int) -> Iterator[Box]:
+        """The stored chunks of a finer level in `under`; of more than can be listed, those in a seeded sample."""
         fine = self.image.levels[finer]
         cells = under.cells(fine.chunks)
-        random = np.random.default_rng(under.lo)
-        picks = random.choice(cells.size, min(cells.size, _FINER_CHUNKS), replace=False)
+        is_listed = cells.size <= CHUNKS_LISTED and "://" not in self.image.location
+        count = cells.size if is_listed else min(cells.size, _FINER_CHUNKS)
+        picks = np.random.default_rng(under.lo).choice(cells.size, count, replace=False)
         corners = np.stack(np.unravel_index(picks, cells.shape), axis=1) + cells.lo
-        chunks = [Box.between(corner, corner + 1).scale(fine.chunks).meet(under) for corner in corners]
-        stored = self.image.sources[finer].stored(chunks, channel)
-        return [chunk for chunk, exists in zip(chunks, stored, strict=True) if exists]
+        for first in range(0, count, _FINER_CHUNKS):
+            batch = corners[first : first + _FINER_CHUNKS]
+            chunks = [Box.between(corner, corner + 1).scale(fine.chunks).meet(under) for corner in batch]
+            yield from compress(chunks, self.image.sources[finer].stored(chunks, channel))
 
     def _shows_data(self, slab: Slab, part: Box, finer: int, channel: int, step: tuple[int, ...]) -> bool:
         source, fill = self.image.sources[finer], self.source.fill
