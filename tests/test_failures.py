@@ -4,6 +4,7 @@ import collections
 import os
 import shutil
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from helpers import blobs, pyramid, reference, serve, state, write_ome
 import cascade_dask as cd
 from cascade_dask.detectors import Intensity
 from cascade_dask.errors import InputError, RunError
-from cascade_dask.runtime import session
+from cascade_dask.runtime import scan, session
 
 STAGES = [cd.Stage(Intensity(), 1, 1000), cd.Stage(Intensity(), 0, 1000, block=16)]
 
@@ -182,3 +183,31 @@ def test_a_worker_that_dies_holding_a_finished_result_is_replaced(run, monkeypat
     monkeypatch.setattr(Client, "gather", kill_first)
     result = run(STAGES, blobs((64, 64)), client=None, workers=1)
     assert killed and result.summary["objects"] > 0
+
+
+def test_a_worker_that_stays_paused_fails_the_run_and_it_resumes(run, client, tmp_path, monkeypatch):
+    from distributed.core import Status
+
+    monkeypatch.setattr("cascade_dask.runtime.workforce.PAUSED_S", 0.5)
+    workers = client.cluster.workers.values()
+
+    def pausing(step):
+        def paused(*args):
+            for worker in workers:
+                worker.loop.add_callback(setattr, worker, "status", Status.paused)
+            time.sleep(0.2)
+            return step(*args)
+
+        return paused
+
+    stages = [cd.Stage(Intensity(), 0, 1000, block=8)]
+    try:
+        with monkeypatch.context() as patch, pytest.raises(RunError, match="has paused the worker"):
+            patch.setattr("cascade_dask.runtime.scan.detection_for", pausing(scan.detection_for))
+            run(stages, blobs((64, 64)), tmp_path / "out")
+    finally:
+        for worker in workers:
+            worker.loop.add_callback(setattr, worker, "status", Status.running)
+    np.testing.assert_array_equal(
+        run(stages, blobs((64, 64)), tmp_path / "out").labels, reference(blobs((64, 64)), 1000)
+    )

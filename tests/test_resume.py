@@ -223,3 +223,14 @@ def test_a_file_that_lands_while_the_journal_is_removed_costs_nothing(run, monke
 def test_the_status_after_until_says_how_to_go_on(run):
     stopped = run([cd.Stage(Intensity(), 1, 900), cd.Stage(Intensity(), 0, 1000)], IMAGE, until=0)
     assert "without --until" in cli("status", stopped.path).stdout
+
+
+def test_a_large_array_among_the_arguments_is_described_and_still_tells_runs_apart(run):
+    def stages(offset):
+        table = np.arange(2**16) + offset
+        return [cd.Stage(Function(lambda block, table, _: table[block], {"table": table, "_": {(1, 2): 3}}), 0, 1000)]
+
+    result = run(stages(0), IMAGE)
+    assert result.summary["recipe"]["stage"][0]["detector"]["args"]["table"] == "<int64 array of shape (65536,)>"
+    with pytest.raises(InputError, match="content differs"):
+        run(stages(1), IMAGE, result.path)

@@ -25,6 +25,8 @@ from cascade_dask.storage.names import PRODUCTS, RUN_FILES
 
 UNFINISHED = ".unfinished"
 _REMOVALS = 5
+# A larger array, as among a detector's arguments, is only described in a JSON file.
+_MOST_LISTED = 1024
 # What file managers leave in any folder that they show.
 _CLUTTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
@@ -202,4 +204,6 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, np.ndarray) and value.size > _MOST_LISTED:
+        return f"<{value.dtype} array of shape {value.shape}>"
     return value.tolist() if hasattr(value, "tolist") else f"<{type(value).__name__}>"

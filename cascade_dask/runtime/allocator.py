@@ -25,6 +25,12 @@ def keeping_memory() -> Iterator[None]:
         _count(-1)
 
 
+def release_memory() -> None:
+    """Give the freed memory that glibc keeps back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _count(change: int) -> None:
     global _users
     with _lock:

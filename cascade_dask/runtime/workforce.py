@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from cascade_dask.errors import ClusterError, SetupError
 from cascade_dask.runtime import devices
+from cascade_dask.runtime.allocator import release_memory
 from cascade_dask.runtime.clusters.fleet import Fleet
 from cascade_dask.runtime.inspection import check_packages
 from cascade_dask.runtime.local import LocalWorkers
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 GPU_IDLE_S = 60.0
 """A GPU group that has had no task for this long is given back."""
+PAUSED_S = 60.0
+"""How long a worker that Dask has paused for its memory may hold up tasks, while it runs none that could free any."""
 
 
 class Workforce(ABC):
@@ -87,6 +90,7 @@ class Remote(Workforce):
         self._check: Callable[[list[str]], None] | None = None
         self._checked: set[str] = set()
         self._gpu_used = time.monotonic()
+        self._stuck_since: dict[str, float] = {}
         check_packages(client, None, False)
         if fleet is not None:
             fleet.start(next(iter(fleet.groups)))
@@ -118,6 +122,7 @@ class Remote(Workforce):
         if new := [address for address in self.workers if address not in known]:
             check_packages(self.client, new, self.needs_torch)
             self._check_hosts()
+        self._check_paused()
         if self.fleet is not None:
             self.fleet.tend([str(worker["name"]) for worker in self.workers.values()])
         if gpu:
@@ -132,6 +137,26 @@ class Remote(Workforce):
     def on_each_host(self, check: Callable[[list[str]], None]) -> None:
         self._check = check
         self._check_hosts()
+
+    def _check_paused(self) -> None:
+        """Dask leaves a paused worker's tasks with it, and would wait for ever for its memory to fall."""
+        now, stuck = time.monotonic(), []
+        for address, worker in self.workers.items():
+            counts = worker["metrics"].get("task_counts", {})
+            is_waiting = counts.get("ready") or counts.get("constrained")
+            if worker["status"] == "paused" and is_waiting and not counts.get("executing"):
+                stuck.append(address)
+        if newly := [address for address in stuck if address not in self._stuck_since]:
+            self.client.run(release_memory, workers=newly, on_error="ignore")
+        self._stuck_since = {address: self._stuck_since.get(address, now) for address in stuck}
+        for address, since in self._stuck_since.items():
+            if now - since > PAUSED_S:
+                worker = self.workers[address]
+                raise ClusterError(
+                    f"Dask has paused the worker {address}, which uses {worker['metrics']['memory'] / 1e9:.2g} GB of "
+                    f"its limit of {worker['memory_limit'] / 1e9:.2g} GB. Give each of a worker's threads at least "
+                    "1 GB and room for the model, and run again to resume."
+                )
 
     def _check_hosts(self) -> None:
         new = {w["host"]: address for address, w in self.workers.items() if w["host"] not in self._checked}
