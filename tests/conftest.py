@@ -1,7 +1,6 @@
 import functools
 import os
 import shutil
-import warnings
 from pathlib import Path
 
 import pytest
@@ -29,19 +28,6 @@ def client():
         n_workers=2, threads_per_worker=1, processes=False, memory_limit=0, set_as_default=False, **options
     ) as c:
         yield c
-
-
-@pytest.fixture(autouse=True)
-def two_workers(request):
-    """Replaces a worker of the shared cluster that has closed, since nothing else would, and later tests would hang."""
-    if "client" not in request.fixturenames:
-        return
-    cluster = request.getfixturevalue("client").cluster
-    for name, worker in list(cluster.workers.items()):
-        if worker.status.name not in ("running", "paused"):
-            warnings.warn(f"a worker of the shared cluster closed before {request.node.nodeid}", stacklevel=1)
-            del cluster.workers[name]
-            cluster.sync(cluster._correct_state)
 
 
 @pytest.fixture

@@ -362,3 +362,13 @@ def test_an_impossible_path_is_an_input_error(project, name):
     for make in (lambda: Ilastik(name), lambda: Torch(path=name), lambda: Function(f"{name}.py:score")):
         with pytest.raises(InputError, match=r"path|target"):
             make()
+
+
+def test_a_client_or_a_buffer_that_a_function_reaches_is_left_as_it_was(client):
+    buffer = bytearray(b"abc")
+    detector = cd.detectors.Function(lambda block: block if client and buffer else None)
+    before = detector.fingerprint()
+    assert client.submit(sum, [1, 2]).result() == 3
+    assert cd.detectors.Function(detector.target).fingerprint() == before
+    buffer += b"d"
+    assert cd.detectors.Function(detector.target).fingerprint() != before

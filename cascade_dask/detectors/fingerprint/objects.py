@@ -28,6 +28,8 @@ _PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewarg
 _COMPILED_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.BuiltinFunctionType)
 # They hold caches, or the whole environment.
 _OPAQUE = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet, type(os.environ))
+# Their objects are live connections, which change all the time and decide no score. A future stands for its data.
+_CONNECTIONS = ("distributed", "tornado", "asyncio")
 
 
 class Part(NamedTuple):
@@ -112,6 +114,8 @@ def parts(value: Any, in_eval_mode: bool) -> list[Part]:
     if is_a(value, _OPAQUE):
         return []
     module = str(type(value).__module__)
+    if module.partition(".")[0] in _CONNECTIONS and type(value).__name__ != "Future":
+        return []
     if module.startswith("cascade_dask.detectors.") and dataclasses.is_dataclass(value):
         return [Part(getattr(value, field.name), field.name) for field in dataclasses.fields(value) if field.compare]
     if module.partition(".")[0] in ("numba", "functools", "numpy") and "__wrapped__" in (held := attributes(value)):

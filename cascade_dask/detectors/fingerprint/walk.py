@@ -122,7 +122,8 @@ class Walk:
         elif kind is Buffer:
             self.tokens.append(value)
         elif kind is bytes or kind is bytearray:
-            self.tokens.append(Buffer(memoryview(value)))
+            # A copy of a bytearray, since its owner could not resize it for as long as a view is held.
+            self.tokens.append(Buffer(memoryview(bytes(value))))
         elif kind in ATOMS:
             self.tokens.append(hex(value) if kind is int else repr(value))
         elif id(value) in self._seen:
