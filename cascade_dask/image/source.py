@@ -16,8 +16,8 @@ from cascade_dask.geometry import Box, Level, Shape, reduce_spans
 
 Array = NDArray[Any]
 
-CHUNKS_LISTED = 2**12
-"""The most chunks of a box that a disk is asked about. tensorstore spends memory on every row of them."""
+CHUNKS_LISTED = 2**9
+"""The most chunks of a box that a disk is asked about. tensorstore spends time and memory on every row of them."""
 
 _REDUCE_VOXELS = 2**24
 
