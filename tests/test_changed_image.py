@@ -165,3 +165,11 @@ def test_a_result_reopens_an_image_whose_axes_were_reordered(run, tmp_path):
     summary["image"]["options"]["voxel_size"] = [2, 1]  # As format 1 may have it.
     result.folder.write_json("summary.json", summary)
     assert cd.open_result(result.path).open_image().levels[0].voxel_size == (2, 1)
+
+
+def test_a_run_under_a_remote_mask_is_scored_within_it(run, tmp_path):
+    written("zarr", tmp_path, (np.indices((200, 200))[0] < 100).astype(np.uint8))
+    with serve(tmp_path) as (url, _):
+        result = run([cd.Stage(cd.detectors.Mask(f"{url}/image.zarr")), STAGES[1]], scene())
+        scores = cd.evaluate(result, scene() > 0).objects
+    assert (scores.true, scores.recall) == (1, 1)

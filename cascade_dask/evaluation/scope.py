@@ -18,6 +18,7 @@ from cascade_dask.planning.layout import lay_out
 from cascade_dask.planning.region import own_coordinates, parse_region
 from cascade_dask.results.records import read_run
 from cascade_dask.results.result import Result
+from cascade_dask.results.summary import detector_content
 from cascade_dask.runtime.restriction import wanted
 from cascade_dask.runtime.session import Session
 
@@ -105,9 +106,9 @@ def _mask_again(settings: dict[str, Any], run: Result) -> Mask:
     except InputError:
         problem = "was an array" if settings["path"].startswith("<") else f"is no longer at {settings['path']}"
     else:
-        if mask.fingerprint() == settings["content"]:
+        if detector_content(mask) == settings["content"]:
             return mask
-        problem = f"in {settings['path']} has changed since"
+        problem = f"in {settings['path']} has changed since, or an earlier release made the run"
     raise InputError(
         f"the run in {run.path} counts only under a mask, which is needed to tell which true objects it should have "
         f"found, but the mask {problem}. Keep the mask in a file, or compare with the same recipe run with --dense."

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
+from cascade_dask.detectors import Detector
 from cascade_dask.errors import blame, redact
 from cascade_dask.geometry import Box
 from cascade_dask.image import Image, marks
@@ -25,12 +26,17 @@ _SECRET_WORDS = ("secret", "token", "password", "credential", "api_key", "apikey
 def recipe_identity(cascade: Cascade) -> dict[str, Any]:
     recipe = shown_recipe(cascade.settings())
     for settings, stage in zip(recipe["stage"], cascade.stages, strict=True):
-        with blame(f"the {stage.model.kind} detector's files cannot be read"):
-            path = None if stage.model.reads_voxels else getattr(stage.model, "path", None)
-            settings["detector"]["content"] = stage.model.fingerprint()
-            if isinstance(path, str) and "://" in path:
-                settings["detector"]["content"] = level_digest(open_marked(marks.labels_if_run(path)))
+        settings["detector"]["content"] = detector_content(stage.model)
     return recipe
+
+
+def detector_content(detector: Detector) -> str:
+    """A detector's fingerprint. That of a remote mask is taken here, since a detector cannot open an image."""
+    path = None if detector.reads_voxels else getattr(detector, "path", None)
+    with blame(f"the {detector.kind} detector's files cannot be read"):
+        if isinstance(path, str) and "://" in path:
+            return level_digest(open_marked(marks.labels_if_run(path)))
+        return detector.fingerprint()
 
 
 def identity(recipe: dict[str, Any], image: Image, region: Box | None) -> dict[str, Any]:
