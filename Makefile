@@ -6,9 +6,8 @@ BIN := .venv/bin
 demo: .venv/.base
 	$(BIN)/cascade-dask demo
 
-# One process more than a small machine has cores, since many tests wait on servers and workers.
 test: lint
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder --durations 15
+	$(BIN)/pytest -n 2 --dist loadfile --durations 15
 
 lint: .venv/.test
 	$(BIN)/ruff check .
