@@ -14,9 +14,9 @@ from torchvision.ops import nms
 import cascade_dask as cd
 from benchmarks.common import median_time, report, scratch, share_allocator, speed_up, warm_client
 from cascade_dask.detectors.base import Patch, View
+from cascade_dask.engine.merge.tree import Tree
 from cascade_dask.geometry import Box
 from cascade_dask.geometry.overlap import survivors
-from cascade_dask.runtime.merge import Tree
 
 PITCH, SIDE = 24, 20
 

@@ -15,7 +15,7 @@ import pandas as pd
 import cascade_dask as cd
 from benchmarks.common import real_data, report, scratch, timed, warm_client
 from benchmarks.hog import Hog, suppressed
-from cascade_dask.evaluation.boxes import rank
+from cascade_dask.analysis.evaluation.boxes import rank
 from cascade_dask.geometry.overlap import overlapping
 
 LEAST_PIXELS = 20

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from cascade_dask.runtime.allocator import ALLOCATOR
+from cascade_dask.executor.allocator import ALLOCATOR
 
 WORKERS = 2
 COMMAND = str(Path(sys.executable).with_name("cascade-dask"))

@@ -11,12 +11,12 @@ from skimage.feature import multiscale_basic_features
 from sklearn.ensemble import RandomForestClassifier
 
 from benchmarks.common import median_time, real_data, report, scratch, share_allocator, speed_up, timed
+from cascade_dask.analysis.evaluation.points import read_points
 from cascade_dask.detectors.pixels.features import FAMILIES, Features
 from cascade_dask.detectors.pixels.project import read_project
 from cascade_dask.detectors.pixels.trees import Classifier, Trees
-from cascade_dask.evaluation.points import read_points
 from cascade_dask.geometry import Box
-from cascade_dask.readers import open_image
+from cascade_dask.image.formats import open_image
 from cascade_dask.training.marks import BACKGROUND, OBJECT
 from cascade_dask.training.spots import Spots
 

@@ -35,7 +35,7 @@ def flagged(shape, block, halo, objects, size):
     whole, cell = Box.of(shape), (block,) * len(shape)
     corners = np.random.default_rng(0).integers(0, np.subtract(shape, size), (objects, len(shape)))
     blocks = {box for corner in corners for box in Box.between(corner, corner + size).cells(cell).points()}
-    return [Box.between(at, np.add(at, 1)).scale(cell).grow([halo]).meet(whole) for at in sorted(blocks)]
+    return [Box.between(at, np.add(at, 1)).scale(cell).grow([halo]).intersect(whole) for at in sorted(blocks)]
 
 
 def with_zarr(path):

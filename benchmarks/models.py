@@ -15,8 +15,8 @@ from benchmarks.common import WORKERS
 from cascade_dask.demo.comparison import RECIPE
 from cascade_dask.demo.unet import UNet, train
 from cascade_dask.demo.volume import write_volume
+from cascade_dask.executor.allocator import ALLOCATOR
 from cascade_dask.geometry import Box
-from cascade_dask.runtime.allocator import ALLOCATOR
 
 HALO = 8
 
@@ -50,7 +50,7 @@ def loaded(network, folder):
 
 
 def read_shapes(shape, block):
-    return [box.grow([HALO]).meet(Box.of(shape)).shape for box in Box.of(shape).tiles((block,) * 3)]
+    return [box.grow([HALO]).intersect(Box.of(shape)).shape for box in Box.of(shape).tiles((block,) * 3)]
 
 
 @torch.inference_mode()

@@ -14,7 +14,7 @@ import zarr
 
 from benchmarks.common import WORKERS, peak_memory, report, scratch, speed_up, timed
 from benchmarks.formats import BLOSC, CHUNK, camera_noise
-from cascade_dask.runtime.allocator import ALLOCATOR
+from cascade_dask.executor.allocator import ALLOCATOR
 
 SHAPES = [(512, 1024, 1024), (512, 2048, 2048)]
 LEVELS, SHARD = 5, (256, 256, 256)

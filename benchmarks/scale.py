@@ -10,7 +10,7 @@ from distributed import Client
 
 import cascade_dask as cd
 from benchmarks.common import WORKERS, peak_memory, report, scratch
-from cascade_dask.runtime import stage
+from cascade_dask.engine import stage_scan
 
 SLOTS, SLEEP_S = 256, 0.1
 GATE = '[[stage]]\nchannel = 1\ndetector = { kind = "intensity" }\n'
@@ -71,10 +71,12 @@ def slots():
             "90%",
             busy >= 0.9,
         )
-        with mock.patch.object(stage.Frontier, "take", lambda self, _, take=stage.Frontier.take: take(self, 1)):
+        with mock.patch.object(
+            stage_scan.Frontier, "take", lambda self, _, take=stage_scan.Frontier.take: take(self, 1)
+        ):
             summary = run(lambda block: block, image[:240, :240])
     jobs = summary["stages"][0]["blocks_run"] / summary["stages"][0]["seconds"]
-    blocks = jobs * SLOTS * stage._DRIVER_S_PER_JOB / SLEEP_S
+    blocks = jobs * SLOTS * stage_scan._DRIVER_S_PER_JOB / SLEEP_S
     report(
         "the driver's ceiling", f"{jobs:.0f} jobs a second, which at the job size of that run is {blocks:,.0f} blocks"
     )

@@ -23,7 +23,7 @@ def needed_bytes(result, volume, image):
     for stage, mask in zip(result.summary["stages"], result.masks, strict=True):
         level = image.levels[stage["level"]]
         blocks = (Box.between(at, at + 1).scale(stage["block"]) for at in np.argwhere(np.asarray(mask)))
-        boxes = (block.grow(stage["halo"]).meet(Box.of(level.shape)) for block in blocks)
+        boxes = (block.grow(stage["halo"]).intersect(Box.of(level.shape)) for block in blocks)
         chunks = {chunk for box in boxes for chunk in box.cells(level.chunks).points()}
         total += sum(volume.joinpath(str(stage["level"]), "c", *map(str, chunk)).stat().st_size for chunk in chunks)
     return total

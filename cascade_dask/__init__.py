@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cascade_dask import detectors, theory
+    from cascade_dask.analysis.evaluation.compare import evaluate
     from cascade_dask.calibration.tune import calibrate
+    from cascade_dask.cascade import Cascade, Stage
+    from cascade_dask.cohort.run import run_cohort
     from cascade_dask.errors import CascadeError, CascadeWarning
-    from cascade_dask.evaluation.compare import evaluate
     from cascade_dask.export.write import export_objects
+    from cascade_dask.forecast.estimate import plan
     from cascade_dask.image import Image
-    from cascade_dask.jobs.cohort import run_cohort
-    from cascade_dask.jobs.single import run
-    from cascade_dask.planning.cascade import Cascade, Stage
-    from cascade_dask.readers import open_image
+    from cascade_dask.image.formats import open_image
+    from cascade_dask.pipeline import run
+    from cascade_dask.pyramid.write import write_pyramid
     from cascade_dask.recipe import load_cascade, save_cascade
     from cascade_dask.report.write import write_report
     from cascade_dask.results.cohort import Cohort, open_cohort
     from cascade_dask.results.result import Result, open_result
     from cascade_dask.results.status import status
-    from cascade_dask.runtime.forecast import plan
-    from cascade_dask.runtime.pyramid import write_pyramid
     from cascade_dask.training.train import train
 
 __version__ = "0.1.0"
@@ -54,27 +54,27 @@ __all__ = [
 
 # Names load on first use, so that `--help` and each new worker start quickly.
 _HOMES = {
-    "Cascade": "planning.cascade",
+    "Cascade": "cascade",
     "CascadeError": "errors",
     "CascadeWarning": "errors",
     "Cohort": "results.cohort",
     "Image": "image",
     "Result": "results.result",
-    "Stage": "planning.cascade",
+    "Stage": "cascade",
     "calibrate": "calibration.tune",
-    "evaluate": "evaluation.compare",
+    "evaluate": "analysis.evaluation.compare",
     "export_objects": "export.write",
     "load_cascade": "recipe",
     "open_cohort": "results.cohort",
-    "open_image": "readers",
+    "open_image": "image.formats",
     "open_result": "results.result",
-    "plan": "runtime.forecast",
-    "run": "jobs.single",
-    "run_cohort": "jobs.cohort",
+    "plan": "forecast.estimate",
+    "run": "pipeline",
+    "run_cohort": "cohort.run",
     "save_cascade": "recipe",
     "status": "results.status",
     "train": "training.train",
-    "write_pyramid": "runtime.pyramid",
+    "write_pyramid": "pyramid.write",
     "write_report": "report.write",
 }
 

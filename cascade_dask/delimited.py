@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from cascade_dask import checks
+from cascade_dask import validation
 from cascade_dask.errors import InputError
 
 _SEPARATORS = ",;\t| "
@@ -19,7 +19,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 def heading_words(heading: str) -> list[str]:
     """The words of a column's heading in lower case, however they are joined: "voxel_size (µm)", "PhysicalSizeX"."""
-    return re.findall(r"[^\W_]+", checks.folded(re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", heading)))
+    return re.findall(r"[^\W_]+", validation.folded(re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", heading)))
 
 
 def text_cells(

@@ -50,7 +50,7 @@ def cause(error: BaseException) -> str:
 
 
 @contextmanager
-def blame(what: str, kind: type[CascadeError] = InputError) -> Iterator[None]:
+def wrap_errors(what: str, kind: type[CascadeError] = InputError) -> Iterator[None]:
     """Tell any other library's error as "`what`: cause"."""
     try:
         yield

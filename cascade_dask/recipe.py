@@ -7,27 +7,27 @@ from typing import Any
 
 import tomli_w
 
-from cascade_dask import checks
+from cascade_dask import validation
+from cascade_dask.cascade import CASCADE_KEYS, Cascade, Stage
 from cascade_dask.detectors import KINDS, Detector
 from cascade_dask.detectors.target import Target
-from cascade_dask.errors import InputError, blame
-from cascade_dask.planning.binding import in_stage
-from cascade_dask.planning.cascade import CASCADE_KEYS, Cascade, Stage
+from cascade_dask.engine.stages import in_stage
+from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.storage.atomic import atomic_output
 from cascade_dask.storage.guard import Kind, check_output
 
 
 def _is_recipe(path: Path) -> bool:
     try:
-        stages = checks.toml("recipe", path)[1].get("stage")
+        stages = validation.toml("recipe", path)[1].get("stage")
     except InputError:
         return False
-    return any(isinstance(stage, dict) and "detector" in stage for stage in checks.listed(stages))
+    return any(isinstance(stage, dict) and "detector" in stage for stage in validation.listed(stages))
 
 
 def _is_as_saved(path: Path) -> bool:
     """Whether a file is a recipe as `save_cascade` lays it out, and so holds no comment of a user's."""
-    return _is_recipe(path) and path.read_text("utf-8") == tomli_w.dumps(checks.toml("recipe", path)[1])
+    return _is_recipe(path) and path.read_text("utf-8") == tomli_w.dumps(validation.toml("recipe", path)[1])
 
 
 RECIPE = Kind("a recipe", _is_recipe)
@@ -37,9 +37,9 @@ def load_cascade(path: str | os.PathLike[str]) -> Cascade:
     """Read a recipe. No code that it names runs until a stage does."""
     if Path(path).suffix.lower() in (".tif", ".tiff", ".svs", ".zarr", ".n5", ".ims", ".h5", ".npy", ".png", ".jpg"):
         raise InputError(f"the recipe is {os.fspath(path)!r}, which looks like an image. The recipe comes first.")
-    file, content = checks.toml("recipe", path)
+    file, content = validation.toml("recipe", path)
     try:
-        with blame("a file that it names cannot be read"):
+        with wrap_errors("a file that it names cannot be read"):
             return _cascade(content, file.resolve().parent)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
@@ -63,7 +63,7 @@ def save_cascade(cascade: Cascade, path: str | os.PathLike[str], *, overwrite: b
     A recipe that this function wrote is replaced, and one that was written by hand only with `overwrite`. Any other
     file is refused.
     """
-    overwrite = overwrite or _is_as_saved(checks.path("the output", path))
+    overwrite = overwrite or _is_as_saved(validation.path("the output", path))
     file = check_output(path, RECIPE, cascade_files(cascade), overwrite)
     folder, content = file.parent, cascade.settings()
     for index, (stage, settings) in enumerate(zip(cascade.stages, content["stage"], strict=True)):
@@ -74,7 +74,7 @@ def save_cascade(cascade: Cascade, path: str | os.PathLike[str], *, overwrite: b
             settings["detector"]["target"] = f"{_relative(target.file, folder)}:{target.name}"
         if source is not None and os.path.exists(source):
             settings["detector"]["path"] = _relative(Path(source), folder)
-    with blame(f"{file} cannot be written"), atomic_output(file) as temporary:
+    with wrap_errors(f"{file} cannot be written"), atomic_output(file) as temporary:
         temporary.write_text(tomli_w.dumps(content), encoding="utf-8")
 
 
@@ -83,8 +83,8 @@ def _relative(file: Path, folder: Path) -> str:
 
 
 def _cascade(content: dict[str, Any], folder: Path) -> Cascade:
-    options = checks.known(content, ["stage", *CASCADE_KEYS], "at the top")
-    tables = checks.listed(options.pop("stage", []))
+    options = validation.known(content, ["stage", *CASCADE_KEYS], "at the top")
+    tables = validation.listed(options.pop("stage", []))
     if not tables:
         raise InputError("it has no [[stage]]")
     stages = []
@@ -95,10 +95,10 @@ def _cascade(content: dict[str, Any], folder: Path) -> Cascade:
 
 
 def _stage(table: Any, folder: Path) -> Stage:
-    checks.table("a stage", table)
+    validation.table("a stage", table)
     if misplaced := [key for key in table if key in CASCADE_KEYS]:
         raise InputError(f"{misplaced[0]} belongs to the whole cascade; move it above the first [[stage]]")
-    options = checks.known(table, _fields(Stage), "in a stage")
+    options = validation.known(table, _fields(Stage), "in a stage")
     if "detector" not in options:
         raise InputError('it has no detector; add one, such as detector = { kind = "intensity" }')
     return Stage(**{**options, "detector": _detector(options["detector"], folder)})
@@ -106,14 +106,14 @@ def _stage(table: Any, folder: Path) -> Stage:
 
 def _detector(table: Any, folder: Path) -> Detector:
     table = {"kind": table} if isinstance(table, str) else table
-    checks.table("detector", table)
+    validation.table("detector", table)
     kinds = [value for key, value in table.items() if key.lower() == "kind"]
     if not kinds:
         raise InputError(f"the detector has no kind. The choices are {', '.join(KINDS)}.")
-    made: Any = KINDS[checks.choice("the detector's kind", kinds[0], KINDS)]
+    made: Any = KINDS[validation.choice("the detector's kind", kinds[0], KINDS)]
     if misplaced := [key for key in table if key in _fields(Stage) and key not in _fields(made)]:
         raise InputError(f"{misplaced[0]} belongs to the stage; move it out of the detector")
-    options = checks.known(table, ["kind", *_fields(made)], f"for the {made.kind} detector")
+    options = validation.known(table, ["kind", *_fields(made)], f"for the {made.kind} detector")
     del options["kind"]
     for field in dataclasses.fields(made):
         if field.init and field.name not in options and field.default is field.default_factory is dataclasses.MISSING:
@@ -122,7 +122,7 @@ def _detector(table: Any, folder: Path) -> Detector:
         if not isinstance(options[key], str):
             raise InputError(f"{key} is {options[key]!r}, but must be text in quotes")
     if "path" in options and "://" not in options["path"]:
-        options["path"] = str(checks.path("path", options["path"], folder))
+        options["path"] = str(validation.path("path", options["path"], folder))
     if "target" in options:
         options["target"] = Target.find(options["target"], folder)
     detector: Detector = made(**options)

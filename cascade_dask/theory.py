@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cascade_dask import checks
-from cascade_dask.errors import InputError, blame
+from cascade_dask import validation
+from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.storage.atomic import atomic_output
 from cascade_dask.storage.guard import Kind, check_output, marked
 
@@ -65,13 +65,14 @@ def predict(
 
     `factors` is one number, or an entry for each step from coarse to fine: a number, or one for each of `ndim` axes.
     """
-    negative = 1 - checks.number("prevalence", prevalence, 0, 1)
+    negative = 1 - validation.number("prevalence", prevalence, 0, 1)
     hits, alarms = (
-        [checks.number(key, rate, 0, 1) for rate in checks.listed(rates)] for key, rates in (("tpr", tpr), ("fpr", fpr))
+        [validation.number(key, rate, 0, 1) for rate in validation.listed(rates)]
+        for key, rates in (("tpr", tpr), ("fpr", fpr))
     )
     if len(hits) != len(alarms) or not hits:
         raise InputError(f"tpr has {len(hits)} rates and fpr {len(alarms)}, but each needs one for every level")
-    children = _children(factors, checks.whole("ndim", ndim, 1, 16), len(hits) - 1)
+    children = _children(factors, validation.whole("ndim", ndim, 1, 16), len(hits) - 1)
     under = [math.prod(children[level:]) for level in range(len(hits))]
 
     def sent(level: int, known_negative: int) -> float:
@@ -90,12 +91,12 @@ def predict(
 
 
 def _children(factors: Any, ndim: int, steps: int) -> list[float]:
-    entries = checks.listed(factors)
+    entries = validation.listed(factors)
     if len(entries) not in (1, steps):
         raise InputError(f"factors has {len(entries)} entries, but needs one, or one for each of {steps} step(s)")
     children = []
     for entry in entries * steps if len(entries) == 1 else entries:
-        axes = [checks.number("a factor", factor, 1, 1e6) for factor in checks.listed(entry)]
+        axes = [validation.number("a factor", factor, 1, 1e6) for factor in validation.listed(entry)]
         if len(axes) not in (1, ndim):
             raise InputError(f"a step has {len(axes)} factors, but needs one, or one for each of {ndim} axes")
         children.append(math.prod(axes * ndim if len(axes) == 1 else axes))
@@ -121,7 +122,7 @@ def plot(
     file_format = Path(path).suffix.lower().removeprefix(".")
     if file_format not in _FORMATS:
         raise InputError(f"the plot is {Path(path).name}, but its name must end in .png, .svg or .pdf")
-    tpr, fpr, steps = checks.listed(tpr), checks.listed(fpr), [step / 200 for step in range(201)]
+    tpr, fpr, steps = validation.listed(tpr), validation.listed(fpr), [step / 200 for step in range(201)]
     sweeps = {
         "prevalence": (prevalence, [(x, tpr, fpr) for x in steps]),
         "first gate's sensitivity": (tpr[0], [(prevalence, [x, *tpr[1:]], fpr) for x in steps]),
@@ -144,5 +145,5 @@ def plot(
             panel.axvline(given, color="0.8", zorder=0)
             panel.set(xlabel=name, ylabel=label)
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
-    with blame(f"{target} cannot be written"), atomic_output(target) as temporary:
+    with wrap_errors(f"{target} cannot be written"), atomic_output(target) as temporary:
         figure.savefig(temporary, format=file_format, dpi=150, metadata={"Creator": _CREATOR})

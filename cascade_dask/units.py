@@ -2,8 +2,8 @@
 
 import re
 
-from cascade_dask.checks import folded
 from cascade_dask.errors import InputError
+from cascade_dask.validation import folded
 
 _METRIC = {"p": 1e-6, "n": 1e-3, "u": 1.0, "μ": 1.0, "m": 1e3, "c": 1e4, "": 1e6}
 _PREFIXES = {"pico": "p", "nano": "n", "micro": "u", "milli": "m", "centi": "c", "": ""}

@@ -21,8 +21,11 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def client():
     """Two workers in this process, so that tests can count and script what a detector does."""
+    import dask
     from distributed import Client
 
+    # Dask's profiler calls sys._current_frames, which on early Python 3.11 can deadlock with a thread that starts.
+    dask.config.set({"distributed.worker.profile.enabled": False})
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}
     with Client(
         n_workers=2, threads_per_worker=1, processes=False, memory_limit=0, set_as_default=False, **options
@@ -64,15 +67,15 @@ def s3(tmp_path_factory):
 @pytest.fixture
 def deep_tree(monkeypatch):
     """Groups, leaves and parts of the table so small that objects span several of each."""
-    from cascade_dask.planning import groups
-    from cascade_dask.runtime import merge, merge_tasks
+    from cascade_dask.engine import groups
+    from cascade_dask.engine.merge import joining, tree
 
     monkeypatch.setattr(groups, "_GROUP_BLOCKS", 2)
-    monkeypatch.setattr(merge, "LEAF_GROUPS", 3)
-    monkeypatch.setattr(merge, "FAN_IN", 3)
-    monkeypatch.setattr(merge, "PART_ROWS", 16)
-    monkeypatch.setattr(merge, "BORDER_RUNS", 2**10)
-    monkeypatch.setattr(merge_tasks, "SAMPLE_EVERY", 4)
+    monkeypatch.setattr(tree, "LEAF_GROUPS", 3)
+    monkeypatch.setattr(tree, "FAN_IN", 3)
+    monkeypatch.setattr(tree, "PART_ROWS", 16)
+    monkeypatch.setattr(tree, "BORDER_RUNS", 2**10)
+    monkeypatch.setattr(joining, "SAMPLE_EVERY", 4)
 
 
 @pytest.fixture(scope="session")

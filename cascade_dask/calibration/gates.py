@@ -12,19 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask import checks
+from cascade_dask import validation
 from cascade_dask.calibration.fit import Fit, Scaled
 from cascade_dask.calibration.survey import MAX_CHANNELS, Survey
-from cascade_dask.detectors import Blob, Function, Intensity, Mask, Screen, Tissue
+from cascade_dask.cascade import Cascade, Stage
+from cascade_dask.detectors import Screen
 from cascade_dask.detectors.screen import FILTERS
+from cascade_dask.engine.layout import StagePlan
+from cascade_dask.engine.plan import Preflight
+from cascade_dask.engine.probe.result import ProbeResult
+from cascade_dask.engine.stages import NEAR, ResolvedStage
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Array, Image
-from cascade_dask.planning.binding import NEAR, Bound
-from cascade_dask.planning.cascade import Cascade, Stage
-from cascade_dask.planning.layout import StagePlan
-from cascade_dask.runtime.finding import Finding
-from cascade_dask.runtime.preflight import Preflight
 
 _LEVELS = 4
 _MARGINS = (0, 1, 2, 4)
@@ -66,16 +66,18 @@ class Gates:
     Masks say where the user wants to look, so they stay as they are, and only blocks `inside` them count.
     """
 
-    def __init__(self, survey: Survey, cascade: Cascade, stages: list[Bound], fine: Finding, region: Any) -> None:
+    def __init__(
+        self, survey: Survey, cascade: Cascade, stages: list[ResolvedStage], fine: ProbeResult, region: Any
+    ) -> None:
         self.survey, self.cascade, self.stages, self.fine, self.region = survey, cascade, stages, fine, region
         self.image = survey.pool.session.image
         gates = list(enumerate(cascade.stages[:-1]))
-        self.masks = [index for index, stage in gates if isinstance(stage.model, Mask)]
+        self.masks = [index for index, stage in gates if stage.model.is_mask]
         self.inside = np.ones(len(survey.blocks), bool)
         for index in self.masks:
             bound = stages[index]
             self.inside &= self._scores(index, bound.level_index, [bound.margin])[0] > bound.threshold
-        own = [index for index, stage in gates if not isinstance(stage.model, Mask | Screen)]
+        own = [index for index, stage in gates if not (stage.model.is_mask or stage.model.is_learned_gate)]
         self.is_learned = not own
         levels = _coarser_levels(self.image, survey.fine)
         if not self.inside.any():
@@ -97,7 +99,7 @@ class Gates:
 
     def _named(self, level: int) -> int | str:
         """A level by its size where that is known, since one index means different things in different files."""
-        sizes = [item.voxel_size[-1] for item in self.image.ladder() if item.voxel_size]
+        sizes = [item.voxel_size[-1] for item in self.image.all_levels() if item.voxel_size]
         if not sizes or any(size <= sizes[level] * NEAR for size in sizes[level + 1 :] if size != sizes[level]):
             return level
         return f"{sizes[level]:.6g} um" if sizes.index(sizes[level]) == level else level
@@ -118,9 +120,8 @@ class Gates:
 
     def _own(self, index: int, other_levels: list[int]) -> list[Option]:
         stage, own = self.cascade.stages[index], self.stages[index].level_index
-        is_filter = isinstance(stage.model, Intensity | Blob | Tissue) and not stage.model.uses_gpu
         # A trained model belongs to its level, and `accept` was set for that level's scores.
-        movable = (is_filter or isinstance(stage.model, Function)) and stage.accept is None
+        movable = stage.model.suits_any_level and stage.accept is None
         spatial = [name != "t" for name in self.image.axes]
         margins = [tuple(margin * is_spatial for is_spatial in spatial) for margin in _MARGINS]
         if stage.accept is not None:
@@ -136,7 +137,9 @@ class Gates:
                 named = stage.level if level == own else self._named(level)
                 return {"source": index, "level": named, "threshold": threshold, "margin": margin, "min_size": 0}
 
-            return Option(level, scaled, self._cost(level, _FILTER_COST if is_filter else 1.0), False, choose)
+            return Option(
+                level, scaled, self._cost(level, _FILTER_COST if stage.model.is_cheap else 1.0), False, choose
+            )
 
         options = [option(own)]
         for level in (level for level in other_levels if movable and level != own):
@@ -148,9 +151,9 @@ class Gates:
         fine = self.survey.fine
         # Named as the last stage names them, so that both see the same markers in a file with another order.
         asked = self.cascade.stages[-1].channel
-        channels = checks.listed(fine.bound.channels if asked is None else asked)[:MAX_CHANNELS]
+        channels = validation.listed(fine.stage.channels if asked is None else asked)[:MAX_CHANNELS]
         # Of a stack whose spacing is unknown, a detector that works plane by plane says most.
-        ndim = len(self.image.spatial_axes) if fine.bound.level.voxel_size else fine.window.ndim
+        ndim = len(self.image.spatial_axes) if fine.stage.level.voxel_size else fine.window.ndim
         scaled = Scaled.of(self.survey.filters(level, ndim)[:, self.inside])
         rows = list(itertools.product(range(len(channels)), FILTERS, (1, -1)))
 
@@ -171,14 +174,14 @@ class Gates:
 
     def _cost(self, level: int, per_voxel: float) -> float:
         def share(index: int) -> float:
-            return math.prod(self.survey.fine.bound.level.factors) / math.prod(self.image.level(index).factors)
+            return math.prod(self.survey.fine.stage.level.factors) / math.prod(self.image.level(index).factors)
 
         return per_voxel * share(level) + _READ_COST * share(min(level, len(self.image) - 1))
 
 
 def _coarser_levels(image: Image, fine: StagePlan) -> list[int]:
     """The next few levels whose voxels are smaller than a block. Each computed one costs a read, so few are tried."""
-    start, block = fine.bound.level_index + 1, np.multiply(fine.tiling.blocks.cell, fine.bound.level.factors)
+    start, block = fine.stage.level_index + 1, np.multiply(fine.tiling.blocks.cell, fine.stage.level.factors)
     stop = max(min(len(image), start + _LEVELS), start + 2)
-    levels = list(enumerate(image.ladder()))[start:stop]
+    levels = list(enumerate(image.all_levels()))[start:stop]
     return [index for index, level in levels if index == start or level.factors[-1] <= block[-1]]

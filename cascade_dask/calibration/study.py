@@ -13,20 +13,20 @@ from cascade_dask.calibration.fit import FEWEST_OBJECTS, Fit, Objects, fits
 from cascade_dask.calibration.gates import Choice, Gates, Option, with_gates
 from cascade_dask.calibration.sampling import Sampler, ranks
 from cascade_dask.calibration.survey import Survey
+from cascade_dask.engine.driver import last_journal
+from cascade_dask.engine.merge.tree import MergeTree
+from cascade_dask.engine.plan import Preflight
+from cascade_dask.engine.stage_scan import StageScan
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
+from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.image import Array
-from cascade_dask.planning.blocks import BlockSet
+from cascade_dask.progress import Progress
 from cascade_dask.results.claim import Claim
 from cascade_dask.results.table_reading import read_table
-from cascade_dask.runtime.driver import last_journal
-from cascade_dask.runtime.merge import Tree
-from cascade_dask.runtime.preflight import Preflight
-from cascade_dask.runtime.progress import Progress
-from cascade_dask.runtime.stage import Scanned
 
 if TYPE_CHECKING:
-    from cascade_dask.runtime.pool import Pool
+    from cascade_dask.executor.dask_executor import Pool
 
 _ROUNDS = 3
 _PILOT_SHARE = 0.01
@@ -68,7 +68,7 @@ class Study:
         self.gates = Gates(self.survey, self.cascade, self.preflight.stages, self.finding, region)
         pool.use(self.image, self.cascade)
         self.sampler = Sampler(self.survey.blocks[self.gates.inside], self.cascade.seed)
-        self.scanned = Scanned(pool, self.plan, last_journal(held), BlockSet(self.plan.tiling), follows=False)
+        self.scanned = StageScan(pool, self.plan, last_journal(held), BlockSet(self.plan.tiling), follows=False)
         self.objects = Objects(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
         self._table = held.journal.path("sampled.parquet")
 
@@ -94,7 +94,7 @@ class Study:
         """The median extent of the sampled objects, in voxels of the last stage."""
         table = read_table(self.claim.folder, self._table)
         extent = [(table[f"{name}_max"] - table[f"{name}_min"]).median() for name in self.image.axes]
-        return np.divide(extent, self.plan.bound.level.factors)
+        return np.divide(extent, self.plan.stage.level.factors)
 
     def _sample(self) -> None:
         """First blocks that stand out in any way, then those that the gate so far ranks highest."""
@@ -133,7 +133,7 @@ class Study:
     def _run(self, number: int) -> None:
         drawn = BlockSet.of(self.plan.tiling, self.sampler.blocks[self.sampler.drawn])
         self.scanned.explore(drawn, f"round{number}", self.progress)
-        tree = Tree(self.pool, self.scanned, self.claim)
+        tree = MergeTree(self.pool, self.scanned, self.claim)
         self.objects = self.sampler.objects(tree.members(tree.write_table(self._table)))
 
     def _is_crowded(self) -> bool:

@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cascade_dask.detectors.screen import FILTERS, Bank, halo_of, steps_of
+from cascade_dask.engine.detect import detection_for
+from cascade_dask.engine.layout import StagePlan
+from cascade_dask.engine.pooling import Spans
+from cascade_dask.engine.session import Session, Task
 from cascade_dask.errors import RunError
 from cascade_dask.geometry import Box, Grid, Ints, Level, Shape, map_box
 from cascade_dask.image import Array
-from cascade_dask.planning.layout import StagePlan
-from cascade_dask.planning.pooling import Spans
-from cascade_dask.runtime.detect import detection_for
-from cascade_dask.runtime.progress import Progress
-from cascade_dask.runtime.session import Session, Task, retried
+from cascade_dask.progress import Progress
+from cascade_dask.retry import retried
 
 if TYPE_CHECKING:
-    from cascade_dask.runtime.pool import Pool
+    from cascade_dask.executor.dask_executor import Pool
 
 MAX_BLOCKS = 2**18
 MAX_CHANNELS = 4
@@ -34,11 +35,11 @@ class Survey:
 
     def __init__(self, pool: Pool, fine: StagePlan, seed: int, progress: Progress) -> None:
         self.pool, self.fine, self.progress = pool, fine, progress
-        grid, home = fine.tiling.blocks, fine.home
+        grid, home = fine.tiling.blocks, fine.region_blocks
         tile = [1] * len(home.shape)
         while math.prod(tile) < min(_TILE_BLOCKS, _TILE_VOXELS / math.prod(grid.cell), home.size):
             short = [axis for axis, n in enumerate(tile) if n < home.shape[axis]]
-            tile[min(short, key=lambda a: (a < len(tile) - fine.bound.raster.joined, tile[a] * grid.cell[a], -a))] *= 2
+            tile[min(short, key=lambda a: (a < len(tile) - fine.stage.raster.joined, tile[a] * grid.cell[a], -a))] *= 2
         self.tile = tuple(tile)
         tiles = Grid(home.shape, self.tile)
         wanted = min(tiles.count, max(MAX_BLOCKS // math.prod(tile), 1))
@@ -52,19 +53,19 @@ class Survey:
 
     def gate(self, plan: StagePlan, margins: Sequence[Shape]) -> Array:
         """A row for each margin, for a gate of the pool's cascade."""
-        gpu = self.pool.session.cascade.stages[plan.bound.index].model.uses_gpu
-        return self._gather(gate_scores, (plan, margins), f"survey of level {plan.bound.level_index}", gpu)
+        gpu = self.pool.session.cascade.stages[plan.stage.index].model.uses_gpu
+        return self._gather(gate_scores, (plan, margins), f"survey of level {plan.stage.level_index}", gpu)
 
     def seconds_of(self, plan: StagePlan) -> float:
         """A gate's time for each fine block, from one of its own blocks."""
-        gpu = self.pool.session.cascade.stages[plan.bound.index].model.uses_gpu
-        return self.pool.call(gate_seconds, plan, gpu=gpu) / self.fine.home.size
+        gpu = self.pool.session.cascade.stages[plan.stage.index].model.uses_gpu
+        return self.pool.call(gate_seconds, plan, gpu=gpu) / self.fine.region_blocks.size
 
     def gate_block(self, level: Level) -> Shape:
         """A block of a gate that covers about one tile, so that little is scored in vain."""
-        voxels = np.multiply(self.tile, self.fine.tiling.blocks.cell) * self.fine.bound.level.factors / level.factors
+        voxels = np.multiply(self.tile, self.fine.tiling.blocks.cell) * self.fine.stage.level.factors / level.factors
         return tuple(
-            np.clip(np.ceil(voxels), 16, 128 if self.fine.bound.raster.joined == 3 else 1024).astype(int).tolist()
+            np.clip(np.ceil(voxels), 16, 128 if self.fine.stage.raster.joined == 3 else 1024).astype(int).tolist()
         )
 
     def _gather(self, function: Callable[..., Array], args: tuple[Any, ...], title: str, gpu: bool) -> Array:
@@ -85,19 +86,19 @@ def _ids(tile: Box, grid: Grid) -> Ints:
 def _spans(fine: StagePlan, tile: Box, level: Level, margin: Shape) -> tuple[Spans, Box]:
     """The voxels of `level` that would flag each block of a tile, and the box that holds them all."""
     grid = fine.tiling.blocks
-    under = map_box(tile.scale(grid.cell).meet(Box.of(grid.extent)), fine.bound.level, level)
-    spans = Spans.near(under, level, margin, fine.bound.level, grid).only(tile)
+    under = map_box(tile.scale(grid.cell).intersect(Box.of(grid.extent)), fine.stage.level, level)
+    spans = Spans.near(under, level, margin, fine.stage.level, grid).only(tile)
     return spans, Box.between((lo[0] for lo in spans.lo), (hi[-1] for hi in spans.hi))
 
 
 def bank_scores(session: Session, fine: StagePlan, tile: Box, index: int, ndim: int) -> Array:
     image, level = session.image, session.image.level(index)
     lead = (0,) * (len(image.axes) - ndim)
-    steps = [lead + step for step in steps_of(dataclasses.replace(session.view(fine.bound), level=level), ndim)]
+    steps = [lead + step for step in steps_of(dataclasses.replace(session.view(fine.stage), level=level), ndim)]
     spans, box = _spans(fine, tile, level, (0,) * len(image.axes))
-    box = box.grow(halo_of(steps)).meet(Box.of(level.shape))
+    box = box.grow(halo_of(steps)).intersect(Box.of(level.shape))
     where = f"calibration, {box.describe(image.axes)} of level {index}"
-    channels = fine.bound.channels[:MAX_CHANNELS]
+    channels = fine.stage.channels[:MAX_CHANNELS]
     voxels = retried(lambda: image.source(index).read(box, channels), lambda: f"{where}: reading failed")
     rows = []
     for channel in voxels:
@@ -110,13 +111,13 @@ def bank_scores(session: Session, fine: StagePlan, tile: Box, index: int, ndim: 
 
 
 def gate_scores(session: Session, fine: StagePlan, tile: Box, gate: StagePlan, margins: Sequence[Shape]) -> Array:
-    spans = [_spans(fine, tile, gate.bound.level, margin) for margin in margins]
+    spans = [_spans(fine, tile, gate.stage.level, margin) for margin in margins]
     box = max((box for _, box in spans), key=lambda box: box.size)
     scores = np.full(box.shape, -np.inf, np.float32)
-    with session.scorer(gate.bound) as scorer:
+    with session.scorer(gate.stage) as scorer:
         blocks = gate.tiling.blocks.touched(np.array([box.lo]), np.array([box.hi]))
         for core, values in detection_for(session, gate, scorer).scores([blocks]):
-            part = core.meet(box)
+            part = core.intersect(box)
             scores[part.within(box)] = values.reshape(core.shape)[part.within(core)]
     return np.nan_to_num([item.fold(scores, box, np.maximum) for item, _ in spans])
 
@@ -124,8 +125,10 @@ def gate_scores(session: Session, fine: StagePlan, tile: Box, gate: StagePlan, m
 def gate_seconds(session: Session, gate: StagePlan) -> float:
     """The time of the whole stage on one worker."""
     grid = gate.tiling.blocks
-    middle = grid.ids(np.add(gate.home.lo, gate.home.hi)[None] // 2 - (np.array(gate.home.shape) > 1))
-    with session.scorer(gate.bound) as scorer:
+    middle = grid.ids(
+        np.add(gate.region_blocks.lo, gate.region_blocks.hi)[None] // 2 - (np.array(gate.region_blocks.shape) > 1)
+    )
+    with session.scorer(gate.stage) as scorer:
         started = time.perf_counter()
         detection_for(session, gate, scorer).runs([middle])
         return (time.perf_counter() - started) * gate.extent.size / grid.box(middle[0]).size

@@ -14,30 +14,29 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from cascade_dask import checks
+from cascade_dask import validation
 from cascade_dask.calibration.gates import with_gates
 from cascade_dask.calibration.study import Study
-from cascade_dask.detectors import Function
-from cascade_dask.errors import CascadeWarning, RunError, blame
+from cascade_dask.cascade import Cascade, Stage
+from cascade_dask.engine.layout import StagePlan
+from cascade_dask.engine.probe.result import ProbeResult
+from cascade_dask.engine.session import Session
+from cascade_dask.engine.stages import resolve_stages
+from cascade_dask.errors import CascadeWarning, RunError, wrap_errors
+from cascade_dask.executor.launch import open_pool
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
-from cascade_dask.planning.binding import bind
-from cascade_dask.planning.cascade import Cascade, Stage
-from cascade_dask.planning.layout import StagePlan
-from cascade_dask.planning.region import parse_region
-from cascade_dask.readers import open_image
-from cascade_dask.readers.opening import Opening
+from cascade_dask.image.formats import open_image
+from cascade_dask.image.formats.opening import Opening
+from cascade_dask.image.region import parse_region
+from cascade_dask.progress import Progress, open_progress
 from cascade_dask.results import summary
 from cascade_dask.results.claim import Claim
-from cascade_dask.results.folder import Folder
-from cascade_dask.runtime.finding import Finding
-from cascade_dask.runtime.launch import open_pool
-from cascade_dask.runtime.progress import Progress, open_progress
-from cascade_dask.runtime.session import Session
+from cascade_dask.storage.folder import Folder
 from cascade_dask.storage.guard import check_scratch
 
 if TYPE_CHECKING:
-    from cascade_dask.runtime.pool import Pool
+    from cascade_dask.executor.dask_executor import Pool
 
 # What a call costs besides its voxels, counted in voxels.
 _CALL_VOXELS = 2**15
@@ -66,8 +65,8 @@ def calibrate(
     `calibration`. `scratch` is a folder or URL that all workers reach, for those on other machines. The other options
     are those of `run`.
     """
-    session, recall = Session.checked(open_image(image, **opening), cascade, device), checks.recall(recall)
-    stages = bind(session.cascade, session.image)
+    session, recall = Session.checked(open_image(image, **opening), cascade, device), validation.recall(recall)
+    stages = resolve_stages(session.cascade, session.image)
     session.cascade = session.cascade if seed is None else dataclasses.replace(session.cascade, seed=seed)
     box = parse_region(region, session.image)
     if scratch is not None:
@@ -76,7 +75,7 @@ def calibrate(
         shown = stack.enter_context(open_progress(progress))
         pool = stack.enter_context(open_pool(session, client, workers, cluster))
         folder = Folder.of(scratch or stack.enter_context(tempfile.TemporaryDirectory()), storage_options)
-        with blame("the calibration failed", RunError):
+        with wrap_errors("the calibration failed", RunError):
             pool.require_reach(folder, stages[0], box)
             tuned = tune(pool, folder, box, recall, shown)
     tell(tuned.calibration or {})
@@ -137,18 +136,18 @@ def _with_last(cascade: Cascade, **changes: Any) -> Cascade:
     return dataclasses.replace(cascade, stages=[*cascade.stages[:-1], last])
 
 
-def _needs_no_block(stage: Stage, finding: Finding) -> bool:
+def _needs_no_block(stage: Stage, finding: ProbeResult) -> bool:
     """Whether a block would make the stage's halo a stated grid, which no later image could put right."""
-    return finding.is_global or (isinstance(stage.model, Function) and bool(np.any(stage.halo)))
+    return finding.is_global or (stage.model.reach_varies and bool(np.any(stage.halo)))
 
 
 def _tuned_halo(stage: Stage, used: Shape) -> Shape | None:
     """The halo to state beside a block. A function's reach can depend on the objects, so each image measures it."""
-    return None if stage.halo is None or isinstance(stage.model, Function) else used
+    return None if stage.halo is None or stage.model.reach_varies else used
 
 
 def _call_cost(plan: StagePlan, block: Shape) -> float:
-    read = np.minimum(np.add(block, np.multiply(plan.window.halo, 2)), plan.bound.level.shape)
+    read = np.minimum(np.add(block, np.multiply(plan.window.halo, 2)), plan.stage.level.shape)
     return float(read.prod()) + _CALL_VOXELS
 
 
@@ -158,9 +157,9 @@ def _best_block(plan: StagePlan, size: Array) -> Shape | None:
     own = np.arange(len(block)) >= len(block) - plan.window.ndim
 
     def cost(shape: Shape) -> float:
-        touched = np.minimum(1 + size / shape, np.ceil(np.divide(plan.bound.level.shape, shape)))
+        touched = np.minimum(1 + size / shape, np.ceil(np.divide(plan.stage.level.shape, shape)))
         return float(touched.prod()) * _call_cost(plan, shape)
 
-    scaled = (np.minimum(np.ceil(block * factor / align) * align, plan.bound.level.shape) for factor in (0.25, 0.5, 2))
+    scaled = (np.minimum(np.ceil(block * factor / align) * align, plan.stage.level.shape) for factor in (0.25, 0.5, 2))
     best = min((tuple(np.where(own, shape, block).astype(int).tolist()) for shape in scaled), key=cost)
     return best if cost(best) < _WORTH_REBLOCKING * cost(plan.tiling.blocks.cell) else None

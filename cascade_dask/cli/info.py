@@ -20,7 +20,7 @@ def info(
 
 def show_image(found: Image, as_json: bool) -> None:
     from cascade_dask.geometry import Box
-    from cascade_dask.planning.region import own_coordinates
+    from cascade_dask.image.region import own_coordinates
 
     if as_json:
         print_json(found.describe())
@@ -32,7 +32,7 @@ def show_image(found: Image, as_json: bool) -> None:
         extent = own_coordinates(Box.of(found.levels[0].shape), found).describe(found.axes)
         print(f"level 0 spans {extent}; --region and the table of objects use these coordinates")
     print()
-    count = min(max(len(found), 4), len(found.ladder()))
+    count = min(max(len(found), 4), len(found.all_levels()))
     print_table(
         ["level", "shape", "factors", "voxel size (um)", "chunks"],
         map(found.level_cells, range(count)),

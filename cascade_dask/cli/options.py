@@ -78,7 +78,7 @@ class Opening:
 
     def open(self, path: str, **own: Any) -> Image:
         """`own` are this image's options from a cohort's table, which replace those of the command."""
-        from cascade_dask.readers import open_image
+        from cascade_dask.image.formats import open_image
 
         sizes: Any = [comma_list(part or None) for part in re.split(r"(?<![eE])\+", self.voxel_size or "")]
         given: dict[str, Any] = {

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from cascade_dask.notebook import cell_text
+from cascade_dask.formatting import cell_text
 
 
 def print_json(value: Any) -> None:

@@ -8,7 +8,7 @@ from cascade_dask.cli import options as o
 from cascade_dask.cli.calibrate import show_calibration
 from cascade_dask.cli.output import print_json, print_table
 from cascade_dask.errors import InputError, RunError
-from cascade_dask.notebook import audit_text, recall_text
+from cascade_dask.formatting import audit_text, recall_text
 from cascade_dask.results import names
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def run(
 ) -> None:
     """Run a recipe on an image, or on a cohort of them. The same command resumes it."""
     import cascade_dask as cd
-    from cascade_dask.jobs.listing import is_listing
+    from cascade_dask.cohort.listing import is_listing
 
     cascade = cd.load_cascade(recipe)
     cascade = cascade.dense() if dense else cascade

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from cascade_dask.demo.volume import NAME, write_volume
-from cascade_dask.errors import InputError, blame
+from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.geometry import Ints, Shape
-from cascade_dask.jobs.single import run
+from cascade_dask.pipeline import run
 from cascade_dask.recipe import load_cascade
 from cascade_dask.results.result import Result
 from cascade_dask.storage.atomic import atomic_output
@@ -70,7 +70,7 @@ def compare(
 ) -> dict[str, dict[str, Any]]:
     """Time, calls, recall and precision of the "dense" run and of the "cascade"."""
     folder = check_output(folder, _DEMO, (), overwrite=True)
-    with blame(f"{folder} cannot be written to"):
+    with wrap_errors(f"{folder} cannot be written to"):
         with atomic_output(folder / _RECIPE) as recipe:
             recipe.write_bytes(RECIPE.encode())
         say(f"Making a volume of {'×'.join(map(str, shape))} voxels with {somas} somas")

@@ -22,7 +22,7 @@ def render(box: Box, somas: Array, random: np.random.Generator, specks: bool = T
     voxels.reshape(-1)[random.integers(box.size, size=box.size // _VOXELS_PER_SPECK + 1)] += 1500 * specks
     truth = np.zeros(box.shape, bool)
     for *centre, radius, brightness in somas:
-        near = Box.between(centre, centre).grow([_REACH]).meet(box)
+        near = Box.between(centre, centre).grow([_REACH]).intersect(box)
         if near.size:
             distance = np.sqrt(sum((axis - at) ** 2 for axis, at in zip(np.ogrid[near.slices], centre, strict=True)))
             voxels[near.within(box)] += brightness * np.clip(0.5 + (radius - distance) / 3, 0, 1)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from cascade_dask import checks
+from cascade_dask import validation
 from cascade_dask.detectors.torch_files import load_weights, read_weights
 from cascade_dask.detectors.unet import ENCODERS
 
@@ -18,8 +18,8 @@ def unet(encoder: str, depth: int, channels: int, pretrained: bool) -> nn.Module
     from segmentation_models_pytorch import Unet
 
     module: nn.Module = Unet(
-        encoder_name=f"tu-{checks.choice('encoder', encoder, ENCODERS)}",
-        encoder_depth=checks.whole("depth", depth, 2, 5),
+        encoder_name=f"tu-{validation.choice('encoder', encoder, ENCODERS)}",
+        encoder_depth=validation.whole("depth", depth, 2, 5),
         encoder_weights=pretrained or None,
         decoder_channels=_DECODER_CHANNELS[-depth:],
         in_channels=channels,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -14,10 +15,13 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import xxhash
 
-from cascade_dask import checks
+from cascade_dask import validation
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Level, Shape
 from cascade_dask.image import Array, Image
+
+_SAME_SCALE = 0.04
+"""Voxel sizes within about this share of each other are one scale to a network."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Context:
+class InputSpec:
     """What a scorer needs around a block. Tuples have one entry for each of its `ndim` axes.
 
     A scorer with fewer axes than the image is called plane by plane. A `halo` or `align` left as None is found
@@ -71,7 +75,7 @@ class Context:
     tile: Shape | None = None
 
     @classmethod
-    def known(cls, halo: Iterable[int]) -> Context:
+    def known(cls, halo: Iterable[int]) -> InputSpec:
         """The context of an unstrided filter."""
         halo = tuple(halo)
         return cls(len(halo), halo, (1,) * len(halo))
@@ -92,7 +96,7 @@ class Patch(NamedTuple):
 class Scorer(ABC):
     """A loaded detector. One serves all the threads of a worker."""
 
-    context: Context
+    input_spec: InputSpec
     notes: Sequence[str] = ()
 
     @abstractmethod
@@ -108,7 +112,7 @@ class Scorer(ABC):
 class Filter(Scorer):
     """A scorer that maps one patch's voxels to its scores."""
 
-    context: Context
+    input_spec: InputSpec
     function: Callable[[Array], Array]
 
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
@@ -116,18 +120,68 @@ class Filter(Scorer):
 
 
 class Detector(ABC):
-    """The base of all detectors. Each is a frozen dataclass, whose fields are its keys in a recipe."""
+    """The base of all detectors. Each is a frozen dataclass, whose fields are its keys in a recipe.
+
+    The attributes and properties below are all that the engine knows of a detector. Their defaults suit a filter
+    that states its own halo and runs on a CPU.
+    """
 
     kind: ClassVar[str]
-    reads_voxels: ClassVar[bool] = True
-    finds_boxes: ClassVar[bool] = False
+    """Its name in a recipe."""
     threshold: ClassVar[float] = 0.5
-    """That of a stage which gives none."""
+    """The threshold of a stage that gives none."""
+    reads_voxels: ClassVar[bool] = True
+    """False if it scores a patch by its position alone, so that the image need not be read."""
+    finds_boxes: ClassVar[bool] = False
+    """Whether it gives boxes, and not a score for each voxel."""
+    states_halo: ClassVar[bool] = True
+    """Whether its scorer knows the halo that it needs. Otherwise the engine measures that."""
+    reach_varies: ClassVar[bool] = False
+    """Whether the halo that it needs can depend on the objects, so that it is tested again on each image."""
+    has_unscaled_scores: ClassVar[bool] = False
+    """Whether its scores can be on any scale, so that the default threshold may be far off."""
+    is_mask: ClassVar[bool] = False
+    """Whether it marks places of one image. Calibration leaves such a gate as it is."""
+    is_learned_gate: ClassVar[bool] = False
+    """Whether calibration made it, and so may replace it."""
 
     @property
     def uses_gpu(self) -> bool:
         """Whether its tasks go to GPU workers, where there are any."""
         return False
+
+    @property
+    def uses_torch(self) -> bool:
+        """Whether it is a torch network, for which the engine chooses the device."""
+        return self.uses_gpu
+
+    @property
+    def restricts(self) -> bool:
+        """Whether, as a gate, it says where to count: only objects that touch its foreground are reported."""
+        return False
+
+    @property
+    def may_return_labels(self) -> bool:
+        """Whether its scores could be label numbers that nobody has declared, which would merge touching objects."""
+        return False
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether it costs about as much as one filter."""
+        return False
+
+    @property
+    def suits_any_level(self) -> bool:
+        """Whether calibration may move it to another level. A trained model belongs to its own."""
+        return self.is_cheap
+
+    def view_key(self, view: View) -> Hashable:
+        """As much of `view` as `load` depends on. Images with equal keys share one loaded scorer."""
+        scale = (*(view.voxel_size or ()), *view.level.factors)
+        if self.uses_gpu:
+            # A network only checks the scale, and that of one scanner's slides differs in the third digit.
+            scale = tuple(round(math.log(size) / _SAME_SCALE) for size in scale)
+        return view.axes, view.dtype, scale, view.channel_names, view.image.channel_names
 
     @abstractmethod
     def load(self, view: View, device: str) -> Scorer:
@@ -151,7 +205,7 @@ class Detector(ABC):
 
 
 def existing_file(key: str, path: Any) -> Path:
-    found = checks.path(key, path).resolve()
+    found = validation.path(key, path).resolve()
     if not found.is_file():
         raise InputError(f"{key} names {found}, but there is no such file")
     return found

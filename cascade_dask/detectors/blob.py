@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cascade_dask import checks, units
+from cascade_dask import units, validation
 from cascade_dask.detectors.base import Detector, Scorer, View, one_channel
 from cascade_dask.detectors.trimmed import Trimmed
 from cascade_dask.errors import InputError
@@ -30,13 +30,17 @@ class Blob(Detector):
     ndim: int | None = None
 
     def __post_init__(self) -> None:
-        for size in checks.listed(self.diameter):
+        for size in validation.listed(self.diameter):
             value = units.length_um("diameter", size) if isinstance(size, str) else size
-            if checks.number("diameter", value, 0) == 0:
+            if validation.number("diameter", value, 0) == 0:
                 raise InputError("diameter is 0, but must be above 0")
-        checks.flag("dark", self.dark)
+        validation.flag("dark", self.dark)
         if self.ndim is not None:
-            checks.whole("ndim", self.ndim, 1, 3)
+            validation.whole("ndim", self.ndim, 1, 3)
+
+    @property
+    def is_cheap(self) -> bool:
+        return True
 
     def load(self, view: View, device: str) -> Scorer:
         from cascade_dask.detectors.pixels.gaussian import difference, radius
@@ -44,7 +48,7 @@ class Blob(Detector):
         one_channel(self.kind, view)
         axes = view.axes[-(self.ndim or 3) :]
         voxel = (view.voxel_size or (None,) * len(axes))[-len(axes) :]
-        given = checks.per_axis("diameter", self.diameter, axes, None)
+        given = validation.per_axis("diameter", self.diameter, axes, None)
         sizes = [units.in_voxels("diameter", d, um) for d, um in zip(given, voxel, strict=True)]
         if not 1 <= max(sizes) <= _MAX_DIAMETER:
             raise InputError(

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask import checks
-from cascade_dask.detectors.base import Context, Patch, Scorer, View
+from cascade_dask import validation
+from cascade_dask.detectors.base import InputSpec, Patch, Scorer, View
 from cascade_dask.detectors.function import Function
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Shape
@@ -75,15 +75,15 @@ class Boxes(Function):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.suppress is not None:
-            object.__setattr__(self, "suppress", checks.number("suppress", self.suppress, 0, 1))
+            object.__setattr__(self, "suppress", validation.number("suppress", self.suppress, 0, 1))
 
     def load(self, view: View, device: str) -> BoxScorer:
-        return _Called(self.context(view), self.caller(), self.suppress)
+        return _Called(self.input_spec(view), self.caller(), self.suppress)
 
 
 @dataclass(frozen=True)
 class _Called(BoxScorer):
-    context: Context
+    input_spec: InputSpec
     function: Callable[[Array], Any]
     suppress: float | None
 
@@ -91,7 +91,7 @@ class _Called(BoxScorer):
         return (cleaned(self._rows(self.function(patch.voxels)), threshold, self.suppress) for patch in patches)
 
     def _rows(self, returned: Any) -> Array:
-        ndim = self.context.ndim
+        ndim = self.input_spec.ndim
         needed = (
             f"must return a row of {2 * ndim + 1} numbers for each box: the lower corner on {ndim} axes, the upper "
             "corner and the score" + ". Set ndim = 2 if it takes planes." * (ndim == 3)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from cascade_dask import checks, units
+from cascade_dask import units, validation
 from cascade_dask.detectors.base import Detector, Scorer, View, existing_file, file_digest
 from cascade_dask.detectors.model_file import Trained, check_scale, check_shape
 from cascade_dask.detectors.trimmed import Trimmed
-from cascade_dask.errors import blame
+from cascade_dask.errors import wrap_errors
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Forest(Trained):
         from cascade_dask.detectors.pixels.features import Features
         from cascade_dask.detectors.pixels.trees import Classifier, Trees
 
-        with blame(f"{self.path} is damaged"):
+        with wrap_errors(f"{self.path} is damaged"):
             classifier = Classifier(Features.of(card.design["features"], card.channels), Trees(**tensors))
         return Trimmed(classifier.features.halo[-len(card.halo) :], classifier.scores)
 
@@ -48,9 +48,9 @@ class Ilastik(Detector):
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", str(existing_file("path", self.path)))
         if not isinstance(self.label, str | None):
-            object.__setattr__(self, "label", checks.whole("label", self.label))
+            object.__setattr__(self, "label", validation.whole("label", self.label))
         if self.pixel_size is not None:
-            checks.number("pixel_size", units.length_um("pixel_size", str(self.pixel_size)), 1e-9)
+            validation.number("pixel_size", units.length_um("pixel_size", str(self.pixel_size)), 1e-9)
 
     def load(self, view: View, device: str) -> Scorer:
         from cascade_dask.detectors.pixels.project import read_project

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask import checks
-from cascade_dask.detectors.base import Context, Filter, Scorer, View
+from cascade_dask import validation
+from cascade_dask.detectors.base import Filter, InputSpec, Scorer, View
 from cascade_dask.detectors.own_code import OwnCode
 from cascade_dask.detectors.target import Target, as_target
 from cascade_dask.errors import InputError
@@ -26,6 +26,8 @@ class Function(OwnCode):
     """
 
     kind = "function"
+    reach_varies = True
+    has_unscaled_scores = True
     target: Callable[..., Any] | Target | str
     args: Mapping[str, Any] | None = None
     ndim: int | None = None
@@ -36,16 +38,28 @@ class Function(OwnCode):
         object.__setattr__(self, "target", as_target(self.target))
         if not isinstance(self.target, Target) and not callable(self.target):
             raise InputError(f'target is {self.target!r}, but must be a function or "module:name"')
-        checks.table("args", self.args)
-        checks.flag("gpu", self.gpu)
-        if checks.flag("instances", self.instances or False) and self.finds_boxes:
+        validation.table("args", self.args)
+        validation.flag("gpu", self.gpu)
+        if validation.flag("instances", self.instances or False) and self.finds_boxes:
             raise InputError("instances is for a function that returns labels, and this one returns boxes")
         if self.ndim is not None:
-            checks.whole("ndim", self.ndim, 1, 3)
+            validation.whole("ndim", self.ndim, 1, 3)
 
     @property
     def uses_gpu(self) -> bool:
         return self.gpu
+
+    @property
+    def uses_torch(self) -> bool:
+        return False  # A function on a GPU chooses its own library and device.
+
+    @property
+    def may_return_labels(self) -> bool:
+        return self.instances is None
+
+    @property
+    def suits_any_level(self) -> bool:
+        return True
 
     def load(self, view: View, device: str) -> Scorer:
         function = self.caller()
@@ -58,7 +72,7 @@ class Function(OwnCode):
                 raise InputError(f"the detector returned {type(scores).__name__}, but must return an array")
             return np.asarray(scores)
 
-        return Filter(self.context(view), (lambda voxels: parted(call(voxels))) if self.instances else call)
+        return Filter(self.input_spec(view), (lambda voxels: parted(call(voxels))) if self.instances else call)
 
     def caller(self) -> Callable[[Array], Any]:
         """`target`, as a function of a patch's voxels."""
@@ -68,8 +82,8 @@ class Function(OwnCode):
         # A copy, because neighbouring blocks share their memory and a function may work in place.
         return lambda voxels: function((voxels[0] if len(voxels) == 1 else voxels).copy(), **args)
 
-    def context(self, view: View) -> Context:
-        return Context(min(self.ndim or 3, len(view.axes)))
+    def input_spec(self, view: View) -> InputSpec:
+        return InputSpec(min(self.ndim or 3, len(view.axes)))
 
 
 def parted(labels: Array) -> Array:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from operator import itemgetter
 
-from cascade_dask.detectors.base import Context, Detector, Filter, Scorer, View, one_channel
+from cascade_dask.detectors.base import Detector, Filter, InputSpec, Scorer, View, one_channel
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,12 @@ class Intensity(Detector):
     """Scores each voxel by its stored value."""
 
     kind = "intensity"
+    has_unscaled_scores = True
+
+    @property
+    def is_cheap(self) -> bool:
+        return True
 
     def load(self, view: View, device: str) -> Scorer:
         one_channel(self.kind, view)
-        return Filter(Context.known([0] * len(view.axes)), itemgetter(0))
+        return Filter(InputSpec.known([0] * len(view.axes)), itemgetter(0))

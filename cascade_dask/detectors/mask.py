@@ -1,15 +1,15 @@
 """An existing mask as a detector."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cascade_dask import checks
-from cascade_dask.detectors.base import Context, Detector, Patch, Scorer, View
+from cascade_dask import validation
+from cascade_dask.detectors.base import Detector, InputSpec, Patch, Scorer, View
 from cascade_dask.detectors.mask_field import mask_level
 from cascade_dask.errors import InputError, redact
 from cascade_dask.geometry import Box, Level, map_bounds, reduce_spans
@@ -31,13 +31,14 @@ class Mask(Detector):
     """
 
     kind = "mask"
+    is_mask = True
     reads_voxels = False
     path: Any
     label: int | str | None = None
     restrict: bool = True
 
     def __post_init__(self) -> None:
-        checks.flag("restrict", self.restrict)
+        validation.flag("restrict", self.restrict)
         if isinstance(self.label, np.integer):
             object.__setattr__(self, "label", int(self.label))
         if type(self.label) not in (int, type(None)) and not self._is_outlines:
@@ -45,7 +46,7 @@ class Mask(Detector):
         if isinstance(self.path, marks.Run):
             object.__setattr__(self, "path", self.path.path)
         if isinstance(self.path, str | os.PathLike) and "://" not in str(self.path):
-            path = checks.path("the mask", self.path).resolve()
+            path = validation.path("the mask", self.path).resolve()
             if not path.exists():
                 raise InputError(f"the mask {path} does not exist")
             object.__setattr__(self, "path", str(path))
@@ -53,6 +54,13 @@ class Mask(Detector):
     @property
     def _is_outlines(self) -> bool:
         return isinstance(self.path, str | os.PathLike) and Path(self.path).suffix.lower() in (".geojson", ".json")
+
+    @property
+    def restricts(self) -> bool:
+        return self.restrict
+
+    def view_key(self, view: View) -> Hashable:
+        return view.image.axes, view.image.levels[0].shape, view.level
 
     def load(self, view: View, device: str) -> Scorer:
         if self._is_outlines:
@@ -67,7 +75,7 @@ class Mask(Detector):
         else:
             found.require_background()
             found.require_some()
-        return _Lookup(Context.known([0] * len(view.axes)), found.image, level, view.level, self.label)
+        return _Lookup(InputSpec.known([0] * len(view.axes)), found.image, level, view.level, self.label)
 
     def _open(self, view: View) -> Image:
         if isinstance(self.path, Image):
@@ -95,7 +103,7 @@ class Mask(Detector):
 
 @dataclass(frozen=True)
 class _Lookup(Scorer):
-    context: Context
+    input_spec: InputSpec
     mask: Image
     mask_level: Level
     level: Level

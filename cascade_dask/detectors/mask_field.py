@@ -40,7 +40,7 @@ def mask_level(mask: Image, image: Image) -> Level:
 def _level_like(own: Level, image: Image) -> Level | None:
     """The image's level that the mask was drawn on, if one has its shape and the mask states no other voxel size."""
     count = len(own.shape)
-    for level in image.ladder():
+    for level in image.all_levels():
         sizes = zip(own.voxel_size or (), (level.voxel_size or ())[-count:], strict=False)
         if level.shape[-count:] == own.shape and all(math.isclose(a, b, rel_tol=_SIZE_ROUNDING) for a, b in sizes):
             return level

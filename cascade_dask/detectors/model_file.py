@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask import checks
+from cascade_dask import validation
 from cascade_dask.detectors.base import Detector, View, existing_file, file_digest
-from cascade_dask.errors import InputError, blame
+from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.image import Array
 
 FORMAT_VERSION = 1
@@ -57,7 +57,7 @@ def read_model(path: str | Path, kind: str) -> tuple[Card, dict[str, Array]]:
 
     if Path(path).suffix.lower() == ".ilp":
         raise InputError(f'{path} is an ilastik project. Use kind = "ilastik".')
-    with blame(f"{path} is not a model from `cascade-dask train`"), safe_open(path, "numpy") as file:
+    with wrap_errors(f"{path} is not a model from `cascade-dask train`"), safe_open(path, "numpy") as file:
         if _KEY not in (file.metadata() or {}):
             raise InputError(f'{path} is not a model from `cascade-dask train`. Other weights need kind = "torch".')
         fields = json.loads(file.metadata()[_KEY])
@@ -81,7 +81,7 @@ class Trained(Detector):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", str(existing_file("path", self.path)))
-        checks.flag("strict", self.strict)
+        validation.flag("strict", self.strict)
 
     def fingerprint(self) -> str:
         return file_digest(self.path)
@@ -112,11 +112,13 @@ class Trained(Detector):
 
 def _check_names(model: str | Path, trained: tuple[str, ...], view: View) -> None:
     """Markers that come in another order would silently be taken for each other."""
-    known = [checks.folded(name) for name in view.image.channel_names]
+    known = [validation.folded(name) for name in view.image.channel_names]
     pairs = zip(trained, view.channel_names, strict=False)
-    differing = [a for a, b in pairs if checks.folded(a) != checks.folded(b) and not (a.isdecimal() or b.isdecimal())]
+    differing = [
+        a for a, b in pairs if validation.folded(a) != validation.folded(b) and not (a.isdecimal() or b.isdecimal())
+    ]
     text = f"{model} was trained on the channel(s) {', '.join(trained)}, but is shown {', '.join(view.channel_names)}."
-    if any(checks.folded(name) in known for name in differing):
+    if any(validation.folded(name) in known for name in differing):
         raise InputError(
             f"{text} Give the stage channel = {json.dumps(trained, ensure_ascii=False)}, or set strict = false."
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cascade_dask import checks
+from cascade_dask import validation
 from cascade_dask.detectors.base import Scorer, View, existing_file
 from cascade_dask.detectors.own_code import OwnCode
 from cascade_dask.detectors.target import as_target
@@ -41,19 +41,19 @@ class Torch(OwnCode):
     def __post_init__(self) -> None:
         clean = {
             "target": as_target(self.target),
-            "precision": checks.choice("precision", self.precision, PRECISIONS),
+            "precision": validation.choice("precision", self.precision, PRECISIONS),
         }
         if self.path is not None:
             clean["path"] = str(existing_file("path", self.path))
         elif self.target is None:
             raise InputError("a torch detector needs a target, or the path of an exported program")
         if self.activation is not None:
-            clean["activation"] = checks.choice("activation", self.activation, ACTIVATIONS)
+            clean["activation"] = validation.choice("activation", self.activation, ACTIVATIONS)
         if self.label is not None:
-            clean["label"] = checks.whole("label", self.label)
+            clean["label"] = validation.whole("label", self.label)
         if self.ndim is not None:
-            clean["ndim"] = checks.whole("ndim", self.ndim, 1, 3)
-        checks.table("args", self.args)
+            clean["ndim"] = validation.whole("ndim", self.ndim, 1, 3)
+        validation.table("args", self.args)
         if type(self.target).__name__ == "ExportedProgram":
             from cascade_dask.detectors.torch_files import Exported
 
@@ -74,8 +74,8 @@ class Torch(OwnCode):
         from cascade_dask.detectors.network import Network
 
         module, fixed = torch_files.build(self.target_to_load(), dict(self.args or {}), self.path)
-        context = torch_shapes.outline(module, fixed, self.ndim, view)
+        input_spec = torch_shapes.outline(module, fixed, self.ndim, view)
         options = {key: getattr(self, key) for key in ("normalize", "activation", "label", "precision")}
-        network = Network(module, context, view, device, batch=fixed[0] if fixed else None, **options)
-        network.context = dataclasses.replace(context, **torch_shapes.measure(network, view))
+        network = Network(module, input_spec, view, device, batch=fixed[0] if fixed else None, **options)
+        network.input_spec = dataclasses.replace(input_spec, **torch_shapes.measure(network, view))
         return network

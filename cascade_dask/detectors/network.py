@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cascade_dask.detectors.base import Context, Patch, Scorer, View
+from cascade_dask.detectors.base import InputSpec, Patch, Scorer, View
 from cascade_dask.detectors.normalize import shift_and_scale
 from cascade_dask.errors import InputError
 from cascade_dask.image import Array
@@ -35,7 +35,7 @@ class Network(Scorer):
     def __init__(
         self,
         module: torch.nn.Module,
-        context: Context,
+        input_spec: InputSpec,
         view: View,
         device: str,
         *,
@@ -45,15 +45,15 @@ class Network(Scorer):
         precision: str = "auto",
         batch: int | None = None,
     ) -> None:
-        self.context, self.activation, self.label, self.batch = context, activation, label, batch
+        self.input_spec, self.activation, self.label, self.batch = input_spec, activation, label, batch
         self.device = torch.device(device)
         self.on_gpu = self.device.type == "cuda"
         self.batch_voxels = _BATCH_VOXELS[self.device.type]
-        self.layout = _LAYOUTS.get(context.ndim, torch.contiguous_format)
+        self.layout = _LAYOUTS.get(input_spec.ndim, torch.contiguous_format)
         self.module = module.to(self.device, torch.float32)
         self._lay_out(self.layout)
         self.scaling = [
-            torch.from_numpy(values).to(self.device).view(-1, *[1] * context.ndim)
+            torch.from_numpy(values).to(self.device).view(-1, *[1] * input_spec.ndim)
             for values in (() if normalize is None else shift_and_scale(normalize, view.channels, view.dtype))
         ]
         if self.on_gpu:
@@ -125,12 +125,12 @@ class Network(Scorer):
             output = output["out"]
         if not isinstance(output, torch.Tensor):
             raise InputError(f"the network returned a {type(output).__name__}, but must return one tensor")
-        if output.ndim - self.context.ndim not in (1, 2) or len(output) != count:
+        if output.ndim - self.input_spec.ndim not in (1, 2) or len(output) != count:
             raise InputError(
                 f"the network returned shape {tuple(output.shape)}, but must return "
-                f"(batch, classes) and {self.context.ndim} spatial axes"
+                f"(batch, classes) and {self.input_spec.ndim} spatial axes"
             )
-        scores: torch.Tensor = output if output.ndim == self.context.ndim + 2 else output.unsqueeze(1)
+        scores: torch.Tensor = output if output.ndim == self.input_spec.ndim + 2 else output.unsqueeze(1)
         classes = scores.shape[1]
         if (self.label is None and classes > 1) or (self.label or 0) >= classes:
             raise InputError(
@@ -166,7 +166,7 @@ class Network(Scorer):
     def _lay_out(self, layout: torch.memory_format) -> None:
         self.layout = layout
         for weight in self.module.parameters():
-            if weight.ndim == self.context.ndim + 2:
+            if weight.ndim == self.input_spec.ndim + 2:
                 weight.data = weight.data.to(memory_format=layout, copy=True)
 
 

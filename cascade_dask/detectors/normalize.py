@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask import checks
+from cascade_dask import validation
 from cascade_dask.errors import InputError
 from cascade_dask.image import Array
 
@@ -19,7 +19,7 @@ def shift_and_scale(normalize: Any, channels: int, dtype: np.dtype[Any]) -> tupl
     `normalize` is {mean, std}, {min, max}, "dtype" (the integer type's maximum becomes 1) or "imagenet".
     """
     if isinstance(normalize, str):
-        name = checks.choice("normalize", normalize, ("dtype", "imagenet"))
+        name = validation.choice("normalize", normalize, ("dtype", "imagenet"))
         if dtype.kind not in "iu":
             raise InputError(f'normalize = "{name}" needs an integer image, not {dtype}. Give min and max.')
         top = np.iinfo(dtype).max
@@ -32,7 +32,7 @@ def shift_and_scale(normalize: Any, channels: int, dtype: np.dtype[Any]) -> tupl
         )
     values = {}
     for key, given in normalize.items():
-        numbers = [checks.number(f"normalize.{key}", item) for item in checks.listed(given)]
+        numbers = [validation.number(f"normalize.{key}", item) for item in validation.listed(given)]
         if len(numbers) not in (1, channels):
             raise InputError(f"normalize.{key} has {len(numbers)} entries, but the stage has {channels} channel(s)")
         values[key] = np.broadcast_to(numbers, channels)

@@ -12,9 +12,9 @@ import numpy as np
 import shapely
 from shapely.geometry import shape
 
-from cascade_dask import checks
-from cascade_dask.detectors.base import Context, Patch, Scorer, View
-from cascade_dask.errors import InputError, blame
+from cascade_dask import validation
+from cascade_dask.detectors.base import InputSpec, Patch, Scorer, View
+from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.geometry import Box, Level, Shape, map_box
 from cascade_dask.image import Array, Image
 
@@ -49,7 +49,7 @@ class Outlined(Scorer):
     The keys of `areas` are places along `plane_axes`, in level 0. An area holds all along the other leading axes.
     """
 
-    context: Context
+    input_spec: InputSpec
     areas: dict[Shape, _Area]
     plane_axes: Shape
     base: Level
@@ -60,7 +60,7 @@ class Outlined(Scorer):
         if len(view.axes) < 2:
             raise InputError(f"{path} holds outlines, but the image has one axis")
         image, base = view.image, view.image.levels[0]
-        with blame(f"{path} cannot be read as GeoJSON"):
+        with wrap_errors(f"{path} cannot be read as GeoJSON"):
             outlines = _outlines(path)
             chosen, excluded = _chosen(outlines, label, path), _excluded(outlines, label)
             if any(item.place(axis) for item in chosen + excluded if not item.is_detected for axis in "tz"):
@@ -87,7 +87,7 @@ class Outlined(Scorer):
         reach = float(np.hypot(*np.subtract(view.level.factors[-2:], 1))) / 2
         areas = {plane: _Area(area, area.buffer(1.1 * reach) if reach else area) for plane, area in unions.items()}
         shapely.prepare(list(itertools.chain(*areas.values())))
-        return cls(Context.known([0] * len(view.axes)), areas, plane_axes, base, view.level)
+        return cls(InputSpec.known([0] * len(view.axes)), areas, plane_axes, base, view.level)
 
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
         for patch in patches:
@@ -133,8 +133,8 @@ def _outlines(path: str) -> list[_Outline]:
         if geometry["type"].endswith(("Polygon", "Collection")):
             kind = about.get("classification") or {}
             given = [kind] if isinstance(kind, str) else [kind.get("name"), *kind.get("names", ())]
-            classes = [checks.folded(name) for name in given if name]
-            names = [*classes, checks.folded(about["name"])] if about.get("name") else classes
+            classes = [validation.folded(name) for name in given if name]
+            names = [*classes, validation.folded(about["name"])] if about.get("name") else classes
             is_detected = about.get("objectType", about.get("object_type")) in _DETECTED
             outlines.append(_Outline(geometry, names, is_detected, any(name.endswith("*") for name in classes)))
     return outlines
@@ -146,13 +146,13 @@ def _chosen(outlines: list[_Outline], label: int | str | None, path: str) -> lis
         has_annotations = any(not outline.is_detected for outline in outlines)
         chosen = [item for item in outlines if not item.is_ignored and item.is_detected != has_annotations]
     else:
-        named = [outline for outline in outlines if checks.folded(label) in outline.names]
+        named = [outline for outline in outlines if validation.folded(label) in outline.names]
         chosen = [outline for outline in named if not outline.is_detected] or named
     if chosen:
         return chosen
     known = dict.fromkeys(name for item in sorted(outlines, key=lambda item: item.is_detected) for name in item.names)
     if label is not None:
-        hint = checks.nearest(str(label), itertools.islice(known, 100))
+        hint = validation.nearest(str(label), itertools.islice(known, 100))
         raise InputError(f"{path} holds no polygon with the class or name {label!r}. {hint}")
     if ignored := [name for name in known if name.endswith("*")]:
         raise InputError(
@@ -163,7 +163,7 @@ def _chosen(outlines: list[_Outline], label: int | str | None, path: str) -> lis
 
 def _excluded(outlines: list[_Outline], label: int | str | None) -> list[_Outline]:
     """The annotations whose area is left out, also where it lies within a chosen one."""
-    spared = {_FRAME_CLASS} if label is None else {_FRAME_CLASS, checks.folded(label)}
+    spared = {_FRAME_CLASS} if label is None else {_FRAME_CLASS, validation.folded(label)}
     return [item for item in outlines if item.is_ignored and not item.is_detected and spared.isdisjoint(item.names)]
 
 

@@ -1,9 +1,9 @@
 """The base of the detectors that run a user's own code."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
-from cascade_dask.detectors.base import Detector, file_digest
+from cascade_dask.detectors.base import Detector, View, file_digest
 from cascade_dask.detectors.fingerprint import Survey, survey
 from cascade_dask.detectors.imports import Imports
 from cascade_dask.detectors.target import Target, code_name
@@ -12,8 +12,12 @@ from cascade_dask.detectors.target import Target, code_name
 class OwnCode(Detector):
     """A detector with the fields `target` and `args`. It is known by all that those reach."""
 
+    states_halo = False
     runs_in_eval_mode: ClassVar[bool] = False
     _was_sent = False
+
+    def view_key(self, view: View) -> Hashable:
+        return view.axes, view.channels, view.dtype
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings()

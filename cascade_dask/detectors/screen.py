@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask import checks
-from cascade_dask.detectors.base import Context, Detector, Filter, Scorer, View
+from cascade_dask import validation
+from cascade_dask.detectors.base import Detector, Filter, InputSpec, Scorer, View
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Array
@@ -93,28 +93,29 @@ class Screen(Detector):
     """
 
     kind = "screen"
+    is_learned_gate = True
     rules: Sequence[Mapping[str, Any]]
     ndim: int | None = None
 
     def __post_init__(self) -> None:
         keys = ["filter", "channel", "base", "spread"]
-        for rule in checks.listed(self.rules) or [None]:
+        for rule in validation.listed(self.rules) or [None]:
             if not isinstance(rule, Mapping) or set(rule) != set(keys):
                 raise InputError(f"a rule is {rule!r}, but must be a table of {', '.join(keys)}")
             if rule["filter"] not in FILTERS:
                 raise InputError(
-                    f"filter {rule['filter']!r} is unknown. {checks.nearest(str(rule['filter']), FILTERS)}"
+                    f"filter {rule['filter']!r} is unknown. {validation.nearest(str(rule['filter']), FILTERS)}"
                 )
-            checks.whole("channel", rule["channel"])
-            checks.number("base", rule["base"])
-            if not checks.number("spread", rule["spread"]):
+            validation.whole("channel", rule["channel"])
+            validation.number("base", rule["base"])
+            if not validation.number("spread", rule["spread"]):
                 raise InputError("spread is 0, but must not be")
         if self.ndim is not None:
-            checks.whole("ndim", self.ndim, 1, 3)
+            validation.whole("ndim", self.ndim, 1, 3)
 
     def load(self, view: View, device: str) -> Scorer:
-        rules = checks.listed(self.rules)
-        channels = {checks.whole("a rule's channel", rule["channel"], 0, view.channels - 1) for rule in rules}
+        rules = validation.listed(self.rules)
+        channels = {validation.whole("a rule's channel", rule["channel"], 0, view.channels - 1) for rule in rules}
         steps = steps_of(view, min(self.ndim or 3, len(view.axes)))
 
         def score(voxels: Array) -> Array:
@@ -122,4 +123,4 @@ class Screen(Detector):
             scores = ((banks[r["channel"]].apply(r["filter"]) - r["base"]) / r["spread"] for r in rules)
             return np.asarray(reduce(np.maximum, scores))
 
-        return Filter(Context.known(halo_of(steps, [rule["filter"] for rule in rules])), score)
+        return Filter(InputSpec.known(halo_of(steps, [rule["filter"] for rule in rules])), score)

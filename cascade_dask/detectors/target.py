@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from cascade_dask import checks
-from cascade_dask.errors import InputError, blame
+from cascade_dask import validation
+from cascade_dask.errors import InputError, wrap_errors
 
 _FORM = re.compile(r"(.+):([^\W\d][\w.]*)")
 
@@ -45,10 +45,10 @@ class Target:
         module, name = match.groups()
         is_path = module.endswith(".py")
         relative = module if is_path else module.replace(".", "/") + ".py"
-        file = checks.path("target", relative, folder).resolve()
+        file = validation.path("target", relative, folder).resolve()
         if is_path and not file.is_file():
             raise InputError(f"target {text!r} names {file}, but there is no such file")
-        with blame(f"target {text!r} cannot be read"):
+        with wrap_errors(f"target {text!r} cannot be read"):
             for found in (file, file.with_suffix("") / "__init__.py"):
                 if found.is_file():
                     return cls(module, name, found, found.read_bytes(), folder)
@@ -82,12 +82,12 @@ class Target:
         return f"{self.module}:{self.name}"
 
     def load(self) -> Any:
-        with blame(f"target {str(self)!r} cannot be imported"):
+        with wrap_errors(f"target {str(self)!r} cannot be imported"):
             found: Any = self._import()
         for part in self.name.split("."):
             if not hasattr(found, part):
                 names = [name for name in dir(found) if name[0] != "_" and callable(getattr(found, name))]
-                raise InputError(f"target {str(self)!r}: there is no {part!r}. {checks.nearest(part, names)}")
+                raise InputError(f"target {str(self)!r}: there is no {part!r}. {validation.nearest(part, names)}")
             found = getattr(found, part)
         if not callable(found):
             raise InputError(f"target {str(self)!r} is a {type(found).__name__}, which cannot be called")

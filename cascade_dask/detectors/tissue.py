@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cascade_dask import checks, units
-from cascade_dask.detectors.base import Context, Detector, Filter, Scorer, View, existing_file, file_digest
-from cascade_dask.errors import InputError, blame
+from cascade_dask import units, validation
+from cascade_dask.detectors.base import Detector, Filter, InputSpec, Scorer, View, existing_file, file_digest
+from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.image import Array
 
 _MAX_SMOOTH = 256
@@ -35,17 +35,17 @@ class Tissue(Detector):
     strict: bool = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "model", checks.choice("model", self.model, ("chroma", "hest")))
-        checks.flag("strict", self.strict)
+        object.__setattr__(self, "model", validation.choice("model", self.model, ("chroma", "hest")))
+        validation.flag("strict", self.strict)
         if self.path is not None:
             if self.model != "hest":
                 raise InputError('path is given, but the chroma model loads no file. Set model = "hest".')
             object.__setattr__(self, "path", str(existing_file("path", self.path)))
-        checks.number("chroma", self.chroma, 1e-4, 1)
+        validation.number("chroma", self.chroma, 1e-4, 1)
         if isinstance(self.smooth, str):
             units.length_um("smooth", self.smooth)
         else:
-            checks.whole("smooth", self.smooth)
+            validation.whole("smooth", self.smooth)
 
     @property
     def uses_gpu(self) -> bool:
@@ -53,6 +53,10 @@ class Tissue(Detector):
 
     def fingerprint(self) -> str:
         return file_digest(self.path) if self.path else ""
+
+    @property
+    def is_cheap(self) -> bool:
+        return not self.uses_gpu
 
     def load(self, view: View, device: str) -> Scorer:
         if view.channels not in (3, 4) or len(view.axes) < 2 or view.dtype not in (np.uint8, np.uint16):
@@ -64,7 +68,7 @@ class Tissue(Detector):
         if self.model == "hest":
             return self._hest(view, device, pixel_um)
         radius = round(units.in_voxels("smooth", self.smooth, pixel_um))
-        checks.whole("smooth, in pixels,", radius, 0, _MAX_SMOOTH)
+        validation.whole("smooth, in pixels,", radius, 0, _MAX_SMOOTH)
         half = np.float32(self.chroma * np.iinfo(view.dtype).max * (2 * radius + 1) ** 2)
 
         def score(voxels: Array) -> Array:
@@ -73,7 +77,7 @@ class Tissue(Detector):
             total = _window_sums(spread, radius).astype(np.float32)
             return np.asarray(total / (total + half))
 
-        return Filter(Context.known((radius, radius)), score)
+        return Filter(InputSpec.known((radius, radius)), score)
 
     def _hest(self, view: View, device: str, pixel_um: float | None) -> Scorer:
         if view.channels != 3:
@@ -94,14 +98,14 @@ class Tissue(Detector):
         from cascade_dask.detectors.network import Network
 
         # Its pooling sees the whole tile, so no halo would be enough; its authors use none.
-        context = Context(2, (0, 0), (1, 1), tile=(_HEST_TILE, _HEST_TILE))
-        return Network(hest(path), context, view, device, normalize="imagenet", activation="softmax", label=1)
+        input_spec = InputSpec(2, (0, 0), (1, 1), tile=(_HEST_TILE, _HEST_TILE))
+        return Network(hest(path), input_spec, view, device, normalize="imagenet", activation="softmax", label=1)
 
 
 def _fetch_hest() -> str:
     from huggingface_hub import hf_hub_download
 
-    with blame(f"{HEST_FILE} cannot be fetched from {HEST_REPOSITORY}; download it and give its path"):
+    with wrap_errors(f"{HEST_FILE} cannot be fetched from {HEST_REPOSITORY}; download it and give its path"):
         return str(hf_hub_download(HEST_REPOSITORY, HEST_FILE))
 
 

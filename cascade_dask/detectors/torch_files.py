@@ -13,7 +13,7 @@ import torch
 
 from cascade_dask.detectors.fingerprint import survey
 from cascade_dask.detectors.target import Target, code_name
-from cascade_dask.errors import InputError, blame
+from cascade_dask.errors import InputError, wrap_errors
 
 FixedShape = tuple[int | None, ...]
 """An exported program's input shape, with None for the sizes that may vary. Empty for a plain module."""
@@ -39,7 +39,7 @@ def read_weights(path: str | Path) -> dict[str, torch.Tensor]:
     if Path(path).suffix.lower() == ".safetensors":
         from safetensors.torch import load_file
 
-        with blame(f"{path} cannot be read"):
+        with wrap_errors(f"{path} cannot be read"):
             return load_file(path)
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
@@ -61,7 +61,7 @@ def load_weights(module: torch.nn.Module, weights: dict[str, torch.Tensor], path
     for prefix in ("module.", "_orig_mod.", "model."):
         if weights.keys() != module.state_dict().keys() and all(key.startswith(prefix) for key in weights):
             weights = {key.removeprefix(prefix): value for key, value in weights.items()}
-    with blame(f"the weights in {path} do not fit {type(module).__name__}"):
+    with wrap_errors(f"the weights in {path} do not fit {type(module).__name__}"):
         module.load_state_dict(weights)
 
 
@@ -73,7 +73,7 @@ def build(target: Any, args: dict[str, Any], path: str | Path | None) -> tuple[t
     if isinstance(made, torch.nn.Module):
         module = copy.deepcopy(made)
     else:
-        with blame(f"{code_name(target)} cannot be built with args {args}"):
+        with wrap_errors(f"{code_name(target)} cannot be built with args {args}"):
             module = _seeded(made, args, 0)
         if not isinstance(module, torch.nn.Module):
             raise InputError(f"{code_name(target)} gives a {type(module).__name__}, but must give a torch module")
@@ -105,7 +105,7 @@ def _exported(file: Path | io.BytesIO) -> tuple[torch.nn.Module, FixedShape]:
         raise InputError(
             f"{file} is not an exported program (.pt2). If it holds weights, name their class as the target."
         )
-    with blame(f"{file} cannot be loaded as an exported program"):
+    with wrap_errors(f"{file} cannot be loaded as an exported program"):
         program = torch.export.load(file)
     for node in program.graph.nodes:
         names = [argument.name for argument in getattr(getattr(node.target, "_schema", None), "arguments", [])]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cascade_dask.detectors.base import Context, Patch, View
+from cascade_dask.detectors.base import InputSpec, Patch, View
 from cascade_dask.detectors.network import Network
 from cascade_dask.detectors.torch_files import FixedShape
 from cascade_dask.errors import InputError, cause
@@ -19,7 +19,7 @@ _LIVE_TENSORS = 4
 _MOST_VOXELS = 2**22
 
 
-def outline(module: torch.nn.Module, fixed: FixedShape, ndim: int | None, view: View) -> Context:
+def outline(module: torch.nn.Module, fixed: FixedShape, ndim: int | None, view: View) -> InputSpec:
     """The number of axes, from an exported program's input or a module's layers, and any fixed tile."""
     layers = [type(layer).__name__[-2:] for layer in module.modules()]
     named = [int(suffix[0]) for suffix in layers if suffix in ("1d", "2d", "3d")]
@@ -29,12 +29,12 @@ def outline(module: torch.nn.Module, fixed: FixedShape, ndim: int | None, view: 
     tile = tuple(n for n in fixed[2:] if n is not None)
     if 0 < len(tile) < ndim:
         raise InputError(f"the program's input shape is {fixed}; its spatial sizes must be all fixed or all free")
-    return Context(ndim, tile=tile or None)
+    return InputSpec(ndim, tile=tile or None)
 
 
 def measure(network: Network, view: View) -> dict[str, Any]:
     """The `trim` of a network with unpadded convolutions, and a `tile` if it takes only some sizes."""
-    ndim, tile = network.context.ndim, network.context.tile
+    ndim, tile = network.input_spec.ndim, network.input_spec.tile
     failures: list[Exception] = []
 
     def trim(shape: Shape) -> Shape | None:

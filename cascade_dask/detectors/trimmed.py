@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from cascade_dask.detectors.base import Context, Patch, Scorer
+from cascade_dask.detectors.base import InputSpec, Patch, Scorer
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 
@@ -13,7 +13,7 @@ class Trimmed(Scorer):
     """Calls `function(voxels, keep, threshold)` for the scores in the box `keep` of the voxels."""
 
     def __init__(self, halo: Shape, function: Callable[[Array, Box, float | None], Array]) -> None:
-        self.context = Context(len(halo), halo, (1,) * len(halo), trim=halo)
+        self.input_spec = InputSpec(len(halo), halo, (1,) * len(halo), trim=halo)
         self.halo = halo
         self.function = function
 
@@ -29,7 +29,7 @@ def unpadded(patch: Patch, halo: Shape, stride: int = 1) -> tuple[Array, Box]:
     cell = (stride,) * len(halo)
     extent = Box.of(patch.extent[-len(halo) :]).cells(cell).scale(cell)
     box = Box(*(corner[-len(halo) :] for corner in patch.box))
-    held, keep = box.meet(extent), box.grow([-n for n in halo])
+    held, keep = box.intersect(extent), box.grow([-n for n in halo])
     return patch.voxels[:, *held.within(box)], relative(keep, held)
 
 

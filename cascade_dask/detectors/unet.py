@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from cascade_dask import checks
+from cascade_dask import validation
 from cascade_dask.detectors.base import Scorer, View
 from cascade_dask.detectors.model_file import Trained
 from cascade_dask.detectors.module import PRECISIONS
-from cascade_dask.errors import blame
+from cascade_dask.errors import wrap_errors
 
 ENCODERS = ("resnet18", "resnet34", "resnet50")
 
@@ -23,7 +23,7 @@ class UNet(Trained):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "precision", checks.choice("precision", self.precision, PRECISIONS))
+        object.__setattr__(self, "precision", validation.choice("precision", self.precision, PRECISIONS))
 
     @property
     def uses_gpu(self) -> bool:
@@ -37,7 +37,7 @@ class UNet(Trained):
         from cascade_dask.detectors.architectures import fold_norms, unet
         from cascade_dask.detectors.unet_scorer import UNetScorer
 
-        with blame(f"{self.path} is damaged"):
+        with wrap_errors(f"{self.path} is damaged"):
             depth, normalize = card.design["depth"], card.design["normalize"]
             module = unet(card.design["encoder"], depth, card.channels, pretrained=False)
             module.load_state_dict({name: torch.from_numpy(values) for name, values in tensors.items()})

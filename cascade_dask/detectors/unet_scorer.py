@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cascade_dask.detectors.base import Context, Patch, Scorer, View
+from cascade_dask.detectors.base import InputSpec, Patch, Scorer, View
 from cascade_dask.detectors.network import Network
 from cascade_dask.detectors.trimmed import unpadded
 from cascade_dask.geometry import Box, Shape
@@ -30,7 +30,7 @@ class Cropped(nn.Module):
         held = Box.of(values.shape[2:])
         for depth, block in zip(range(len(skips), -1, -1), self.unet.decoder.blocks, strict=True):
             whole = Box.of(voxels.shape[2:]).cells((2**depth,) * 2)
-            window = self.keep.cells((2**depth,) * 2).grow((_BORDER,) * 2).meet(whole)
+            window = self.keep.cells((2**depth,) * 2).grow((_BORDER,) * 2).intersect(whole)
             parents = window.cells((2, 2))
             values = nn.functional.interpolate(values[..., *parents.within(held)], scale_factor=2.0)
             if depth:
@@ -45,8 +45,8 @@ class UNetScorer(Scorer):
     """`options` are those of `Network`."""
 
     def __init__(self, unet: nn.Module, halo: Shape, stride: int, view: View, device: str, **options: Any) -> None:
-        self.halo, self.context = halo, Context(2, halo, (stride, stride), trim=halo)
-        self.network = Network(unet, self.context, view, device, activation="sigmoid", **options)
+        self.halo, self.input_spec = halo, InputSpec(2, halo, (stride, stride), trim=halo)
+        self.network = Network(unet, self.input_spec, view, device, activation="sigmoid", **options)
         self.stride = stride
         self.cropped: dict[Box, Network] = {}
 

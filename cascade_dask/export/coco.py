@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask.evaluation.compare_boxes import stack_of
+from cascade_dask.analysis.evaluation.compare_boxes import stack_of
 from cascade_dask.export.rows import batches, in_planes, plane_boxes, write_items
-from cascade_dask.results.digest import positions
 from cascade_dask.results.result import Result
+from cascade_dask.results.table_sample import positions
 
 _MOST_EMPTY_PLANES = 2**20
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from cascade_dask import units
-from cascade_dask.checks import level_paths
-from cascade_dask.drawing.overview import OBJECT
 from cascade_dask.errors import CascadeWarning, InputError, redact
 from cascade_dask.export.annotations import write_annotations
 from cascade_dask.export.rows import batches
 from cascade_dask.image import Image
 from cascade_dask.results import names
-from cascade_dask.results.digest import position_columns, positions
+from cascade_dask.results.drawing.overview import OBJECT
 from cascade_dask.results.result import Result
 from cascade_dask.results.table_reading import join_rows
+from cascade_dask.results.table_sample import position_columns, positions
+from cascade_dask.validation import level_paths
 
 STATE = "state.json"
 _SECONDS = {"nanosecond": 1e-9, "microsecond": 1e-6, "millisecond": 1e-3, "second": 1, "minute": 60, "hour": 3600}

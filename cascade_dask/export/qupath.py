@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask.components.rings import trace
 from cascade_dask.export.rows import batches, in_planes, measures, plane_boxes, write_items
 from cascade_dask.geometry import Box, Ints, Level, map_bounds
 from cascade_dask.image import Array, Image
+from cascade_dask.objects.rings import trace
 from cascade_dask.results import names
-from cascade_dask.results.digest import positions
 from cascade_dask.results.result import Result
 from cascade_dask.results.sparse_reading import open_sparse, stored_chunks, stored_shards
 from cascade_dask.results.table_reading import join_rows
+from cascade_dask.results.table_sample import positions
 
 _BATCH_RUNS = 2**16
 

@@ -11,10 +11,10 @@ from pyarrow import csv
 from cascade_dask.export.rows import batches, measures
 from cascade_dask.results import names
 from cascade_dask.results.cohort import Cohort
-from cascade_dask.results.digest import positions
 from cascade_dask.results.result import Result
 from cascade_dask.results.table import as_arrow
 from cascade_dask.results.table_reading import Rows, part_names, read_part
+from cascade_dask.results.table_sample import positions
 
 
 def write_csv(result: Result, path: Path) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from cascade_dask import checks
-from cascade_dask.errors import CascadeWarning, InputError, blame
+from cascade_dask import validation
+from cascade_dask.errors import CascadeWarning, InputError, wrap_errors
 from cascade_dask.results import names
 from cascade_dask.results.cohort import Cohort, as_output
 from cascade_dask.results.inventory import check_table
@@ -85,9 +85,12 @@ def export_objects(
     A cohort gives one "csv" file with the column `image`. For the other formats `path` is a folder, which gets an
     export for each image, named after it.
     """
-    found, to = as_output(result), checks.choice("the format", to, _FORMATS)
+    found, to = as_output(result), validation.choice("the format", to, _FORMATS)
     options: dict[str, Any] = {"url": URL} if to == "neuroglancer" else {}
-    for key, value, owner in (("physical", checks.flag("physical", physical), "napari"), ("url", url, "neuroglancer")):
+    for key, value, owner in (
+        ("physical", validation.flag("physical", physical), "napari"),
+        ("url", url, "neuroglancer"),
+    ):
         if value and to != owner:
             raise InputError(f"{key} (--{key}) belongs to the format {owner}, and this is {to}. Leave it out.")
         options |= {key: value} if value else {}
@@ -96,7 +99,7 @@ def export_objects(
     else:
         jobs = _cohort_jobs(found, to, path, options, overwrite)
     for target, write in jobs:
-        with blame(f"{target} cannot be written"), atomic_output(target) as temporary:
+        with wrap_errors(f"{target} cannot be written"), atomic_output(target) as temporary:
             write(temporary)
     return jobs[0][0].parent if isinstance(found, Cohort) and to != "csv" else jobs[0][0]
 

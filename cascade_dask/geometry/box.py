@@ -45,7 +45,7 @@ class Box(NamedTuple):
         """The slices that cut this box from an array that holds `outer`."""
         return tuple([slice(a - o, b - o) for a, b, o in zip(self.lo, self.hi, outer.lo, strict=True)])
 
-    def meet(self, other: Box) -> Box:
+    def intersect(self, other: Box) -> Box:
         return Box(tuple(map(max, self.lo, other.lo)), tuple(map(min, self.hi, other.hi)))
 
     def grow(self, by: Sequence[int]) -> Box:
@@ -75,7 +75,7 @@ class Box(NamedTuple):
     def tiles(self, cell: Shape) -> Iterator[Box]:
         """This box, cut along a grid of `cell` from the origin."""
         for index in self.cells(cell).points():
-            yield Box(index, tuple([i + 1 for i in index])).scale(cell).meet(self)
+            yield Box(index, tuple([i + 1 for i in index])).scale(cell).intersect(self)
 
     def holds(self, points: Ints) -> NDArray[np.bool_]:
         """Which rows of `points` lie inside."""

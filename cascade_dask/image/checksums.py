@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from cascade_dask.geometry import Box, Shape
-from cascade_dask.image.pyramid import Image
+from cascade_dask.image.image import Image
 from cascade_dask.image.source import Array, Source
 
 # A few seconds of reading. A mask of a whole brain at 10 µm is about this large.

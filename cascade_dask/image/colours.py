@@ -11,7 +11,7 @@ import numpy as np
 
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
-from cascade_dask.image.pyramid import Image
+from cascade_dask.image.image import Image
 from cascade_dask.image.source import Array, Source
 from cascade_dask.image.tiles import stored_tiles, tile_shape
 

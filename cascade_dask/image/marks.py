@@ -17,7 +17,7 @@ import numpy as np
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Grid
 from cascade_dask.image.colours import Colours
-from cascade_dask.image.pyramid import Image
+from cascade_dask.image.image import Image
 from cascade_dask.image.source import Array
 from cascade_dask.image.tiles import tile_shape
 from cascade_dask.storage import names

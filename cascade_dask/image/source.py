@@ -58,7 +58,7 @@ class Reduced(Source):
         out: Array | None = None
         for part in box.tiles(tuple(piece)):
             under = Box.between(np.floor(np.multiply(part.lo, self.step)), np.ceil(np.multiply(part.hi, self.step)))
-            under = under.meet(Box.of(self.finer_level.shape))
+            under = under.intersect(Box.of(self.finer_level.shape))
             fine = self.finer.read(under, channels)
             if out is None:
                 out = np.empty((len(channels), *box.shape), fine.dtype)

@@ -27,7 +27,7 @@ def stored_tiles(source: Source, region: Box, tile: Shape) -> list[Box]:
         return list(region.tiles(tile))
     found, spans = [], [region.cells(tile)]
     while spans:
-        boxes = [span.scale(tile).meet(region) for span in spans]
+        boxes = [span.scale(tile).intersect(region) for span in spans]
         halves = []
         for span, box, stored in zip(spans, boxes, source.stored(boxes, 0), strict=True):
             if stored and span.size == 1:

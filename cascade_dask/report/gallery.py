@@ -8,18 +8,18 @@ from functools import cached_property
 
 import numpy as np
 
-from cascade_dask.drawing.backdrop import chunk_bytes
-from cascade_dask.drawing.overview import scale_bar
-from cascade_dask.drawing.shading import Shading, shown_channels
 from cascade_dask.geometry import Box, Grid, map_box
 from cascade_dask.image import Array, Image
-from cascade_dask.readers import open_image
-from cascade_dask.readers.storage import each
+from cascade_dask.image.formats import open_image
 from cascade_dask.results import names
-from cascade_dask.results.digest import EXTREMES, positions
+from cascade_dask.results.drawing.backdrop import chunk_bytes
+from cascade_dask.results.drawing.overview import scale_bar
+from cascade_dask.results.drawing.scene import Scene
+from cascade_dask.results.drawing.shading import Shading, shown_channels
 from cascade_dask.results.masks import Reason
-from cascade_dask.results.overview import Scene
 from cascade_dask.results.table_reading import Rows
+from cascade_dask.results.table_sample import EXTREMES, positions
+from cascade_dask.storage.threads import each
 
 _LEAST_SIDE, _MOST_SIDE, _SURROUND = 24, 160, 1.6
 _FEW_CHUNKS = 64
@@ -59,8 +59,8 @@ class Gallery:
         self.channels = shown_channels(self.layout, self.stage["channels"])
         self.shown = min(len(self.layout.spatial_axes), 2)
         # The last stage's level stands in for the one that it may have been computed from.
-        self.ladder = self.layout.ladder()
-        self.ladder[self.stage["level"]] = self.layout.level(self.stage["level"], self.stage.get("step"))
+        self.all_levels = self.layout.all_levels()
+        self.all_levels[self.stage["level"]] = self.layout.level(self.stage["level"], self.stage.get("step"))
         self.items: dict[tuple[bool, float], CloseUp] = {}
         self._read: set[tuple[int, ...]] = set()
         self._labels: dict[int, Image] = {}
@@ -103,13 +103,13 @@ class Gallery:
         if item.mask is not None and item.mask.any():
             return item.mask
         inside = np.zeros((1, *item.window.shape), bool)
-        inside[:, *item.bounds.meet(item.window).within(item.window)] = True
+        inside[:, *item.bounds.intersect(item.window).within(item.window)] = True
         return np.asarray(self._flat(inside)[0])
 
     def _framed(self, row: dict[str, float], centre: Array, box: Box) -> CloseUp:
         """A square around the object, at the finest level that shows it whole."""
         for index in range(self.stage["level"], max(len(self.layout), self.stage["level"] + 1)):
-            level = self.ladder[index]
+            level = self.all_levels[index]
             bounds = map_box(box, self.layout.levels[0], level)
             if max(bounds.shape[-self.shown :]) * 1.1 <= _MOST_SIDE:
                 break
@@ -132,7 +132,7 @@ class Gallery:
         pieces = [self._pieces(item) for item in items]
         for is_object, room in ((True, object_bytes), (False, self.scene.decoded_bytes)):
             for item, own in zip(items, pieces, strict=True):
-                parts = [part for part in own if bool(part.meet(item.bounds).size) == is_object]
+                parts = [part for part in own if bool(part.intersect(item.bounds).size) == is_object]
                 fresh, cost = self._cost(item, parts)
                 if cost <= room and (is_object or item.parts):
                     room -= cost
@@ -142,7 +142,7 @@ class Gallery:
     def _pieces(self, item: CloseUp) -> list[Box]:
         """What may be read of the window, cut where large chunks meet."""
         parts = self._examined(item) if self.scene.frugal and item.level == self.stage["level"] else [item.window]
-        chunks = self.ladder[item.level].chunks
+        chunks = self.all_levels[item.level].chunks
         if not self._is_stored(item.level) or item.window.cells(chunks).size > _FEW_CHUNKS:
             return parts
         return sorted({piece for part in parts for piece in part.tiles(chunks)})
@@ -151,7 +151,7 @@ class Gallery:
         """The chunks that `parts` add to those read, and their decoded bytes."""
         index = min(item.level, len(self.layout) - 1)
         stored = self.layout.levels[index]
-        spans = [map_box(part, self.ladder[item.level], stored).cells(stored.chunks) for part in parts]
+        spans = [map_box(part, self.all_levels[item.level], stored).cells(stored.chunks) for part in parts]
         # Large chunks are shared between close-ups, and cached. Where there are many they are small, or too many.
         fresh = {(index, *at) for span in spans if span.size <= _FEW_CHUNKS for at in span.points()} - self._read
         count = len(fresh) + sum(span.size for span in spans if span.size > _FEW_CHUNKS)
@@ -166,15 +166,15 @@ class Gallery:
 
     def _examined(self, item: CloseUp) -> list[Box]:
         """The parts of the window that lie in chunks which the last stage has read."""
-        level, halo = self.ladder[item.level], self.stage["halo"]
+        level, halo = self.all_levels[item.level], self.stage["halo"]
         blocks = Grid(level.shape, tuple(self.stage["block"]))
-        near = item.window.grow(halo).meet(Box.of(level.shape)).cells(blocks.cell)
+        near = item.window.grow(halo).intersect(Box.of(level.shape)).cells(blocks.cell)
         ran = ~np.isin(self._reasons.read(0, near)[0], (Reason.SKIPPED, Reason.ACCEPTED))
         if ran.all():
             return [item.window]
         unit = level.chunks if self._is_stored(item.level) else (1,) * len(halo)
         read = (Box.between(at, at + 1).scale(blocks.cell).grow(halo) for at in np.argwhere(ran) + near.lo)
-        return [part for part in {box.cells(unit).scale(unit).meet(item.window) for box in read} if part.size]
+        return [part for part in {box.cells(unit).scale(unit).intersect(item.window) for box in read} if part.size]
 
     def _voxels(self, image: Image, item: CloseUp) -> tuple[Array, Array]:
         """The window's voxels, and which of them were read."""

@@ -8,15 +8,15 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from cascade_dask.checks import level_paths
-from cascade_dask.drawing import overview
-from cascade_dask.notebook import audit_text, cell_text, duration, recall_text, share_text
+from cascade_dask.formatting import audit_text, cell_text, duration, recall_text, share_text
 from cascade_dask.report import shapes
 from cascade_dask.report.gallery import CloseUp, Gallery
 from cascade_dask.results.cohort import Cohort
-from cascade_dask.results.digest import EXTREMES, Digest
-from cascade_dask.results.overview import Scene
+from cascade_dask.results.drawing import overview
+from cascade_dask.results.drawing.scene import Scene
 from cascade_dask.results.table_reading import take_rows
+from cascade_dask.results.table_sample import EXTREMES, Digest
+from cascade_dask.validation import level_paths
 
 _MOST_RECIPE, _MOST_IMAGES = 20_000, 5000
 

@@ -6,11 +6,11 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from cascade_dask.errors import CascadeWarning, InputError, RunError, blame, cause
+from cascade_dask.errors import CascadeWarning, InputError, RunError, cause, wrap_errors
 from cascade_dask.results import names
 from cascade_dask.results.cohort import Cohort, as_output
-from cascade_dask.results.folder import Folder
 from cascade_dask.results.result import Result
+from cascade_dask.storage.folder import Folder
 from cascade_dask.storage.guard import Kind, check_output, marked
 
 _PAGE = Kind("a report", marked(names.REPORT_MARK))
@@ -52,20 +52,20 @@ def write_report(
         shown = scene.image.paths if scene.image else ()
         target = check_output(path, _PAGE, [*result.inputs, *shown], overwrite)
         folder, name = Folder.of(target.parent), target.name
-    with blame(f"the report on {result.folder} cannot be drawn", RunError):
+    with wrap_errors(f"the report on {result.folder} cannot be drawn", RunError):
         content = page(scene, [], time)
     return _write(folder, name, content)
 
 
 def _check_own_page(folder: Folder) -> None:
-    with blame(f"{folder}/{names.REPORT} cannot be read"):
+    with wrap_errors(f"{folder}/{names.REPORT} cannot be read"):
         head = folder.head(names.REPORT)
     if head and not re.search(names.REPORT_MARK, head):
         raise InputError(f"{folder}/{names.REPORT} is not the run's own report. Move it away, or give a path (-o).")
 
 
 def _write(folder: Folder, name: str, content: str) -> str:
-    with blame(f"{folder}/{name} cannot be written", InputError):
+    with wrap_errors(f"{folder}/{name} cannot be written", InputError):
         folder.write(name, content.encode(errors="replace"), durable=False)
     return f"{folder}/{name}"
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cascade_dask.errors import InputError, RunError, blame
+from cascade_dask.engine.journal import Journal
+from cascade_dask.errors import InputError, RunError, wrap_errors
 from cascade_dask.results import names
-from cascade_dask.results.folder import Folder, to_json
 from cascade_dask.results.inventory import count_files
-from cascade_dask.results.journal import Journal
 from cascade_dask.results.records import read_run, read_summary
+from cascade_dask.storage.folder import Folder, to_json
 from cascade_dask.storage.guard import Place, check_entries, keep_apart
 
 _ANY_AUDIT = {"audit": None}
@@ -71,7 +71,7 @@ class Claim:
         if not self.is_new:
             _check_own_names(self.folder, self.is_cohort)
         self.has_begun = True
-        with blame(f"{self.folder} cannot be written to"):
+        with wrap_errors(f"{self.folder} cannot be written to"):
             if self.is_cohort:
                 for name in (names.SUMMARY, names.IMAGES_TABLE, names.REPORT):
                     self.folder.remove(name)
@@ -125,7 +125,7 @@ def _local_paths(inputs: Sequence[Place]) -> list[str]:
 
 def _earlier_run(folder: Folder) -> dict[str, Any] | None:
     """The run.json of the run in `folder`, or None if it is free. One that holds other things is refused."""
-    with blame(f"{folder} cannot be read"):
+    with wrap_errors(f"{folder} cannot be read"):
         present = [name for name in folder.names() if name != names.LOCK]
         if names.RUN in present and names.is_run_record(folder.read_json(names.RUN, "Give a new or empty folder.")):
             return read_run(folder)
@@ -189,14 +189,14 @@ def _check_replaceable(folder: Folder, is_cohort: bool) -> None:
     """Refuse to overwrite a run, or a cohort's runs, if a user's file would go with it."""
     for run in (folder, *(_members(folder) if is_cohort else ())):
         _check_own_names(run, is_cohort and run is folder)
-        with blame(f"{run} cannot be read"):
+        with wrap_errors(f"{run} cannot be read"):
             if run.head(names.CALIBRATION) and b'"gates"' not in run.read(names.CALIBRATION):
                 raise _not_ours(run, names.CALIBRATION)
 
 
 def _check_own_names(folder: Folder, is_cohort: bool) -> None:
     """Refuse a folder where something of a user's has a name that the run will write."""
-    with blame(f"{folder} cannot be read"):
+    with wrap_errors(f"{folder} cannot be read"):
         if folder.is_local:
             check_entries(folder.url, names.COHORT_FILES if is_cohort else names.RUN_FILES)
         for name, mark in _MARKS.items():
@@ -221,7 +221,7 @@ def _locked(folder: Folder) -> Iterator[None]:
     root = Path(folder.url)
     existed = root.exists()
     lock = filelock.FileLock(root / names.LOCK, thread_local=False)
-    with blame(f"{folder} cannot be written to"):
+    with wrap_errors(f"{folder} cannot be written to"):
         if (root / names.LOCK).is_symlink() or folder.head(names.LOCK):
             raise _not_ours(folder, names.LOCK)
         root.mkdir(parents=True, exist_ok=True)

@@ -10,15 +10,15 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from cascade_dask import checks
-from cascade_dask.errors import InputError, blame
-from cascade_dask.notebook import html_table, recall_text
+from cascade_dask import validation
+from cascade_dask.errors import InputError, wrap_errors
+from cascade_dask.formatting import html_table, recall_text
 from cascade_dask.results import names
-from cascade_dask.results.folder import Folder
 from cascade_dask.results.inventory import check_table
 from cascade_dask.results.records import read_run, read_summary
 from cascade_dask.results.result import Result, as_result
 from cascade_dask.results.table_reading import part_names, read_part, read_table
+from cascade_dask.storage.folder import Folder
 
 if TYPE_CHECKING:
     import pandas
@@ -48,7 +48,7 @@ class Cohort:
         if name in self.failed:
             raise InputError(f"{name} has no result, as it failed: {self.failed[name]}")
         if name not in (known := self.finished):
-            raise InputError(f"the cohort has no image named {name!r}. {checks.nearest(str(name), known[:1000])}")
+            raise InputError(f"the cohort has no image named {name!r}. {validation.nearest(str(name), known[:1000])}")
         return self._result(name)
 
     def results(self) -> Iterator[tuple[str, Result]]:
@@ -116,13 +116,13 @@ class Cohort:
         import pyarrow.parquet as pq
 
         channels = {name: self._result(name).layout.channel_names for name in images}
-        order = list(dict.fromkeys(checks.folded(c) for own in channels.values() if _are_named(own) for c in own))
+        order = list(dict.fromkeys(validation.folded(c) for own in channels.values() if _are_named(own) for c in own))
 
         def arrow(image: str, part: str, rows: bool) -> pa.Table:
             own = channels[image] if _are_named(channels[image]) else ()
             # One column must be one marker, whatever their order in each file.
             moved = {
-                f"mean_intensity_{i}": f"mean_intensity_{order.index(checks.folded(c))}" for i, c in enumerate(own)
+                f"mean_intensity_{i}": f"mean_intensity_{order.index(validation.folded(c))}" for i, c in enumerate(own)
             }
             table = pa.Table.from_pandas(read_part(self.folder, part, rows).rename(columns=moved), preserve_index=False)
             return table.add_column(0, "image", pa.repeat(image, len(table))).replace_schema_metadata()
@@ -144,7 +144,7 @@ class Cohort:
 
 
 def _are_named(channels: Sequence[str]) -> bool:
-    return 1 < len(channels) == len({checks.folded(name) for name in channels if not name.isdecimal()})
+    return 1 < len(channels) == len({validation.folded(name) for name in channels if not name.isdecimal()})
 
 
 def open_cohort(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> Cohort:
@@ -156,7 +156,7 @@ def open_cohort(path: str | os.PathLike[str], *, storage_options: Mapping[str, A
         return Cohort(folder, summary["images"])
     if names.IMAGES_TABLE not in folder.names():
         raise InputError(f"the cohort in {folder} is unfinished. Run the same command again to resume it.")
-    with blame(f"{folder}/{names.IMAGES_TABLE} is not as the run wrote it; the same command writes it again"):
+    with wrap_errors(f"{folder}/{names.IMAGES_TABLE} is not as the run wrote it; the same command writes it again"):
         rows = list(csv.DictReader(io.StringIO(folder.read(names.IMAGES_TABLE).decode("utf-8-sig"))))
         return Cohort(folder, [{key: _NUMBERS.get(key, str)(row[key]) for key in _COLUMNS if row[key]} for row in rows])
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from cascade_dask.errors import InputError
 from cascade_dask.results import names
-from cascade_dask.results.folder import Folder
 from cascade_dask.results.records import RUN_AGAIN
 from cascade_dask.results.table_reading import count_rows
+from cascade_dask.storage.folder import Folder
 
 
 def images_of(summary: dict[str, Any]) -> list[str]:

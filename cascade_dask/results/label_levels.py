@@ -20,18 +20,18 @@ _SMALL_ENOUGH = 256
 _SHARD_VOXELS = 2**24
 
 
-class Rung(NamedTuple):
+class LabelLevel(NamedTuple):
     level: Level
     array: SparseZarr
 
 
-def rungs(labels: SparseZarr, image: Image, first: Level, index: int) -> list[Rung]:
+def label_levels_of(labels: SparseZarr, image: Image, first: Level, index: int) -> list[LabelLevel]:
     """The labels' levels: `first`, then the image's coarser stored ones, then computed ones until one is small.
 
     `first` is the image's level `index`, or lies between that and the next.
     """
-    ladder, spatial = image.ladder(), len(image.spatial_axes)
-    found = [Rung(first, labels)]
+    ladder, spatial = image.all_levels(), len(image.spatial_axes)
+    found = [LabelLevel(first, labels)]
     for number, level in enumerate(ladder[index + 1 :], 1):
         if index + number >= len(image) and max(found[-1].level.shape[-spatial:]) <= _SMALL_ENOUGH:
             break
@@ -40,11 +40,11 @@ def rungs(labels: SparseZarr, image: Image, first: Level, index: int) -> list[Ru
             cell[cell.index(max(cell))] //= 2
         shards = Grid(level.shape, tuple(cell))
         array = dataclasses.replace(labels, shards=shards, chunk=chunk_for(shards.cell, 1), number=number)
-        found.append(Rung(level, array))
+        found.append(LabelLevel(level, array))
     return found
 
 
-def families(fine: Rung, coarse: Rung, shards: Sequence[int]) -> list[tuple[int, list[int]]]:
+def families(fine: LabelLevel, coarse: LabelLevel, shards: Sequence[int]) -> list[tuple[int, list[int]]]:
     """Each coarse shard that lies over some of these fine ones, with those."""
     ids = np.array(shards, np.int64)
     lo, hi = fine.array.shards.bounds(ids)
@@ -53,13 +53,13 @@ def families(fine: Rung, coarse: Rung, shards: Sequence[int]) -> list[tuple[int,
     return [(shard, ids[rows[members]].tolist()) for shard, members in by_value(coarse.array.shards.ids(cells))]
 
 
-def write_family(fine: Rung, coarse: Rung, shard: int, children: Sequence[int]) -> bool:
+def write_family(fine: LabelLevel, coarse: LabelLevel, shard: int, children: Sequence[int]) -> bool:
     """Write one coarse shard, unless it is empty."""
     array, chunks = coarse.array, dict[int, Array]()
     home = array.shards.box(shard)
     for box, voxels in stored_chunks(fine.array, children):
         covered, reduced = _reduced(box, voxels, fine.level, coarse.level)
-        inside = covered.meet(home)
+        inside = covered.intersect(home)
         for part in inside.tiles(array.chunk) if inside.size else ():
             if (values := reduced[part.within(covered)]).any():
                 cell = part.cells(array.chunk)

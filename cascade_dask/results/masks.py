@@ -7,13 +7,13 @@ from enum import IntEnum
 
 import numpy as np
 
+from cascade_dask.engine.layout import StagePlan
 from cascade_dask.geometry import Box, Grid, by_value
+from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.image import Image
-from cascade_dask.planning.blocks import BlockSet
-from cascade_dask.planning.layout import StagePlan
 from cascade_dask.results import names
-from cascade_dask.results.folder import Folder
 from cascade_dask.results.sparse_zarr import SparseZarr, chunk_for
+from cascade_dask.storage.folder import Folder
 
 _GROUPS_PER_SHARD = 2**16
 
@@ -39,11 +39,11 @@ def count_masks(folder: Folder) -> int:
 
 def write_mask(folder: Folder, image: Image, plan: StagePlan, blocks: Mapping[Reason, BlockSet]) -> None:
     """`blocks` are disjoint sets."""
-    tiling, level = plan.tiling, plan.bound.level
+    tiling, level = plan.tiling, plan.stage.level
     side = 2 ** (_GROUPS_PER_SHARD.bit_length() // len(level.shape))
     groups = Grid(tiling.groups.shape, tuple(min(side, 1 << (n - 1).bit_length()) for n in tiling.groups.shape))
     shards = Grid(tiling.blocks.shape, Box.of(groups.cell).scale(tiling.per_group).hi)
-    writer = SparseZarr(folder, names.mask(plan.bound.index), shards, chunk_for(shards.cell, 1), "uint8")
+    writer = SparseZarr(folder, names.mask(plan.stage.index), shards, chunk_for(shards.cell, 1), "uint8")
     everywhere = len(blocks[Reason.FLAGGED]) == tiling.blocks.count
     folder.remove(writer.name)
     touched = np.array([] if everywhere else list({group for part in blocks.values() for group in part.bits}), np.int64)

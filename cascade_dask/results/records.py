@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cascade_dask.errors import InputError, blame
+from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.results import names
-from cascade_dask.results.folder import Folder
+from cascade_dask.storage.folder import Folder
 
 RUN_AGAIN = "Run it again with overwrite (--overwrite), or into a new folder."
 
@@ -15,7 +15,7 @@ _OF_RUN = _TOTALS | {"stages": list, "audit": dict | None, "warnings": list, "re
 
 def read_run(folder: Folder) -> dict[str, Any]:
     """The content of run.json. Its `identity` is what the run or the cohort is known by."""
-    with blame(f"{folder} cannot be read"):
+    with wrap_errors(f"{folder} cannot be read"):
         run = folder.read_json(names.RUN)
     if run is None:
         raise InputError(f"{folder} holds no run")
@@ -37,7 +37,7 @@ def _is_identity(identity: dict[str, Any]) -> bool:
 def read_summary(folder: Folder, is_cohort: bool = False) -> dict[str, Any] | None:
     """The content of summary.json, or None if the run is unfinished."""
     remedy = "Run the same command again to write it anew." if is_cohort else RUN_AGAIN
-    with blame(f"{folder} cannot be read"):
+    with wrap_errors(f"{folder} cannot be read"):
         summary = folder.read_json(names.SUMMARY, remedy)
         if summary is None and names.SUMMARY not in folder.names():
             return None

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cascade_dask.errors import InputError, blame
+from cascade_dask.errors import InputError, wrap_errors
+from cascade_dask.formatting import duration, html_table, recall_text
 from cascade_dask.geometry import Box, Level
 from cascade_dask.image import Array, Image, Source
-from cascade_dask.notebook import duration, html_table, recall_text
-from cascade_dask.readers import open_image
+from cascade_dask.image.formats import open_image
 from cascade_dask.results import names
-from cascade_dask.results.folder import Folder
+from cascade_dask.results.drawing.scene import Scene
 from cascade_dask.results.inventory import check_image, check_table, images_of
 from cascade_dask.results.masks import Reason, count_masks
-from cascade_dask.results.overview import Scene
 from cascade_dask.results.records import read_run, read_summary
-from cascade_dask.results.surroundings import reopen
+from cascade_dask.results.reopen import reopen
 from cascade_dask.results.table_reading import part_names, read_part, read_table
+from cascade_dask.storage.folder import Folder
 
 if TYPE_CHECKING:
     import dask.array
@@ -74,9 +74,9 @@ class Result:
         `image` is the run's image, if that has moved or was an array, or False to leave it out. `time` picks the
         time point, by default the one with the most objects.
         """
-        from cascade_dask.drawing.figure import draw
+        from cascade_dask.results.drawing.figure import draw
 
-        with blame(f"{self.folder} cannot be drawn"):
+        with wrap_errors(f"{self.folder} cannot be drawn"):
             return draw(self.scene(image).overview(time))
 
     def scene(self, image: Any = None, frugal: bool = False) -> Scene:
@@ -87,7 +87,7 @@ class Result:
     @cached_property
     def layout(self) -> Image:
         """The geometry of the run's image, which need not be at hand."""
-        with blame(f"{self.folder}/{names.RUN} does not describe the run's image"):
+        with wrap_errors(f"{self.folder}/{names.RUN} does not describe the run's image"):
             return Image.described(self._identity["image"])
 
     def level(self, stage: int = -1) -> Level:
@@ -198,7 +198,7 @@ class Result:
     def require_whole(self) -> None:
         """Refuse a run that is unfinished, or that has lost any part of its labels, masks or tables."""
         summary = self.summary
-        with blame(f"{self.folder} cannot be read"):
+        with wrap_errors(f"{self.folder} cannot be read"):
             for name in images_of(summary):
                 check_image(self.folder, summary, name)
             check_table(self.folder, names.OBJECTS, summary["objects"])

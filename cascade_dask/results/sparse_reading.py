@@ -7,8 +7,8 @@ import numpy as np
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Grid, Ints
 from cascade_dask.image import Array
-from cascade_dask.results.folder import Folder
 from cascade_dask.results.sparse_zarr import SparseZarr
+from cascade_dask.storage.folder import Folder
 
 
 def open_sparse(folder: Folder, name: str) -> tuple[SparseZarr, int]:
@@ -43,6 +43,6 @@ def stored_chunks(array: SparseZarr, shards: Iterable[int]) -> Iterator[tuple[Bo
         present = np.flatnonzero(index[:, 0] < len(content))
         corners = array.chunks.indices(present) * array.chunk + np.multiply(cell, array.shards.cell)
         for corner, (start, size) in zip(corners, index[present].tolist(), strict=True):
-            box = Box.between(corner, corner + array.chunk).meet(whole)
+            box = Box.between(corner, corner + array.chunk).intersect(whole)
             voxels = np.frombuffer(zstd_decode(content[start : start + size]), dtype).reshape(array.chunk)
             yield box, voxels[Box.of(box.shape).slices]

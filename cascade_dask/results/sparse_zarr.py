@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask.components import paint
 from cascade_dask.geometry import Grid, Ints, Level, Shape, by_value
 from cascade_dask.image import Array, Image
-from cascade_dask.results.folder import Folder
+from cascade_dask.objects import paint
+from cascade_dask.storage.folder import Folder
 
 _CHUNK_VOXELS = 2**17
 _ABSENT = 2**64 - 1

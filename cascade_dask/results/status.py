@@ -5,10 +5,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from cascade_dask.errors import blame
+from cascade_dask.errors import wrap_errors
 from cascade_dask.results import names
-from cascade_dask.results.folder import Folder
 from cascade_dask.results.records import read_run, read_summary
+from cascade_dask.storage.folder import Folder
 
 BEAT_S = 5.0
 """How often a live run writes its status."""
@@ -22,7 +22,7 @@ def status(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] |
     has that of its `current` image too.
     """
     folder = Folder.of(path, storage_options)
-    with blame(f"{folder} cannot be read"):
+    with wrap_errors(f"{folder} cannot be read"):
         return _status(folder)
 
 

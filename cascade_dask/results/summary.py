@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
+from cascade_dask.cascade import Cascade
 from cascade_dask.detectors import Detector
-from cascade_dask.errors import blame, redact
+from cascade_dask.engine.layout import StagePlan
+from cascade_dask.errors import redact, wrap_errors
 from cascade_dask.geometry import Box
 from cascade_dask.image import Image, marks
 from cascade_dask.image.checksums import level_digest
-from cascade_dask.planning.cascade import Cascade
-from cascade_dask.planning.layout import StagePlan
-from cascade_dask.planning.region import own_coordinates
-from cascade_dask.readers import open_marked
-from cascade_dask.readers.arrays import in_memory
-from cascade_dask.results.folder import to_json
+from cascade_dask.image.formats import open_marked
+from cascade_dask.image.formats.arrays import in_memory
+from cascade_dask.image.region import own_coordinates
+from cascade_dask.storage.folder import to_json
 from cascade_dask.storage.names import FORMAT_VERSION
 
 _LIBRARIES = ("cascade-dask", "dask", "distributed", "numpy", "scipy", "tensorstore", "tifffile", "torch", "zarr")
@@ -33,7 +33,7 @@ def recipe_identity(cascade: Cascade) -> dict[str, Any]:
 def detector_content(detector: Detector) -> str:
     """A detector's fingerprint. That of a remote mask is taken here, since a detector cannot open an image."""
     path = None if detector.reads_voxels else getattr(detector, "path", None)
-    with blame(f"the {detector.kind} detector's files cannot be read"):
+    with wrap_errors(f"the {detector.kind} detector's files cannot be read"):
         if isinstance(path, str) and "://" in path:
             return level_digest(open_marked(marks.labels_if_run(path)))
         return detector.fingerprint()
@@ -67,20 +67,20 @@ def summary(
 ) -> dict[str, Any]:
     recipe, stages = shown_recipe(cascade.settings()), []
     for plan, end, settings in zip(plans, ends, recipe["stage"], strict=True):
-        shape: dict[str, Any] = {"level": plan.bound.level_index, "block": plan.tiling.blocks.cell}
+        shape: dict[str, Any] = {"level": plan.stage.level_index, "block": plan.tiling.blocks.cell}
         shape |= {"halo": plan.window.halo, "align": plan.window.align}
         # No index names a level that was computed between two others.
-        level = {} if plan.bound.step is None else {"level": settings["level"]}
-        settings |= {**shape, **level, "min_size": plan.bound.min_size} | (
-            {"margin": plan.bound.margin} if plan.is_gate else {}
+        level = {} if plan.stage.step is None else {"level": settings["level"]}
+        settings |= {**shape, **level, "min_size": plan.stage.min_size} | (
+            {"margin": plan.stage.margin} if plan.is_gate else {}
         )
         kind = {
-            "channels": plan.bound.channels,
-            "boxes": plan.bound.finds_boxes,
-            "object_axes": plan.bound.raster.joined,
+            "channels": plan.stage.channels,
+            "boxes": plan.stage.finds_boxes,
+            "object_axes": plan.stage.raster.joined,
         }
-        if plan.bound.step is not None:
-            shape["step"] = plan.bound.step
+        if plan.stage.step is not None:
+            shape["step"] = plan.stage.step
         stages.append({**shape, **kind, "blocks_total": plan.tiling.blocks.count, **end})
     return {
         "format_version": FORMAT_VERSION,
@@ -89,7 +89,7 @@ def summary(
         "stages": stages,
         **more,
         "region": _region(region, image),
-        "recipe": {"connectivity": plans[-1].bound.raster.connectivity, **recipe},
+        "recipe": {"connectivity": plans[-1].stage.raster.connectivity, **recipe},
         "image": {**image.describe(), "options": image.options},
         "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
     }

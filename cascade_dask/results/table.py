@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask.components import Pieces
+from cascade_dask.engine.stages import ResolvedStage
 from cascade_dask.geometry import map_bounds
 from cascade_dask.image import Array, Image
-from cascade_dask.planning.binding import Bound
-from cascade_dask.results.folder import Folder
+from cascade_dask.objects import Pieces
+from cascade_dask.storage.folder import Folder
 
 _SIZE_COLUMNS = {1: "length_um", 2: "area_um2", 3: "volume_um3"}
 
 
-def columns(objects: Pieces, first_id: int, image: Image, stage: Bound) -> dict[str, Array]:
+def columns(objects: Pieces, first_id: int, image: Image, stage: ResolvedStage) -> dict[str, Array]:
     """The rows of whole objects, which are in the order of their ids."""
     level, base, joined = stage.level, image.levels[0], stage.raster.joined
     means = objects.sums / objects.voxels[:, None]

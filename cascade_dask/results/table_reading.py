@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cascade_dask.errors import InputError, blame
+from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.image import Array
 from cascade_dask.results import names
-from cascade_dask.results.folder import Folder
 from cascade_dask.results.records import RUN_AGAIN
+from cascade_dask.storage.folder import Folder
 
 if TYPE_CHECKING:
     import pandas
@@ -34,7 +34,7 @@ def count_rows(folder: Folder, name: str) -> int:
     rows = 0
     for part in part_names(folder, name):
         fs, path = folder.locate(part)
-        with blame(f"{folder} cannot be read"), fs.open(path, "rb") as file:
+        with wrap_errors(f"{folder} cannot be read"), fs.open(path, "rb") as file:
             try:
                 rows += pq.read_metadata(file).num_rows
             except ValueError:
@@ -47,7 +47,7 @@ def read_part(folder: Folder, name: str, rows: bool = True) -> pandas.DataFrame:
     import pyarrow.parquet as pq
 
     fs, path = folder.locate(name)
-    with blame(f"{folder}/{name} cannot be read"), fs.open(path, "rb") as file:
+    with wrap_errors(f"{folder}/{name} cannot be read"), fs.open(path, "rb") as file:
         frame: pandas.DataFrame = (pq.read_table(file) if rows else pq.read_schema(file).empty_table()).to_pandas()
     return frame
 
@@ -70,7 +70,7 @@ def read_batches(folder: Folder, parts: Sequence[str], columns: list[str] | None
 
     for name in parts:
         fs, path = folder.locate(name)
-        with blame(f"{folder}/{name} cannot be read"), fs.open(path, "rb") as file:
+        with wrap_errors(f"{folder}/{name} cannot be read"), fs.open(path, "rb") as file:
             parquet = pq.ParquetFile(file)
             for group in range(parquet.num_row_groups):
                 table = parquet.read_row_group(group, columns, use_threads=False)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from cascade_dask import checks
-from cascade_dask.errors import InputError, blame, redact
+from cascade_dask import validation
+from cascade_dask.errors import InputError, redact, wrap_errors
 from cascade_dask.storage import names
 from cascade_dask.storage.contents import NOTHING, Contents
 
@@ -45,8 +45,8 @@ def check_output(path: Place, kind: Kind, inputs: Iterable[Place | None], overwr
     if isinstance(path, str) and "://" in path:
         raise InputError(f"the output is {redact(path)}, but must be a path on this machine")
     keep_apart(path, inputs, kind.contents)
-    target = checks.path("the output", path).resolve()
-    with blame(f"{target} cannot be read"):
+    target = validation.path("the output", path).resolve()
+    with wrap_errors(f"{target} cannot be read"):
         if target.exists():
             _check_replaceable(target, kind, overwrite)
         home = next(folder for folder in (target, *target.parents) if folder.is_dir())
@@ -66,8 +66,8 @@ def keep_apart(output: Place, inputs: Iterable[Place | None], contents: Contents
     if "://" in written:
         _keep_urls_apart(written, [place for place in places if "://" in place], contents)
         return
-    target = checks.path("the output", written)
-    with blame(f"{target} cannot be read"):
+    target = validation.path("the output", written)
+    with wrap_errors(f"{target} cannot be read"):
         _keep_paths_apart(target, [place for place in places if "://" not in place], contents)
         _spare_runs(target.resolve())
 
@@ -88,7 +88,7 @@ def places_of(sources: Iterable[Any]) -> list[str]:
         elif not isinstance(source, str | os.PathLike):
             places += getattr(source, "paths", ())
         elif isinstance(source, str):
-            places += checks.level_paths(source)
+            places += validation.level_paths(source)
         else:
             places.append(os.fspath(source))
     return places
@@ -136,7 +136,7 @@ def _check_replaceable(target: Path, kind: Kind, overwrite: bool) -> None:
 
 
 def _local_or_url(place: Place) -> str:
-    with blame(f"{place!r} is no path or URL"):
+    with wrap_errors(f"{place!r} is no path or URL"):
         return re.sub(r"^(file|local)://", "", os.fspath(place))
 
 

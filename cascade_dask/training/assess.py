@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from cascade_dask.evaluation.scores import Score
+from cascade_dask.analysis.evaluation.scores import Score
 from cascade_dask.geometry import Box
 from cascade_dask.image import Array
 from cascade_dask.training.examples import Example

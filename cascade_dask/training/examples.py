@@ -114,7 +114,7 @@ def read_examples(
             continue
         inner = bounds(reduced)
         core = Box.between(np.add(inner.lo, box.lo), np.add(inner.hi, box.lo))
-        outer = core.grow((0,) * lead + halo).meet(Box.of(level.shape))
+        outer = core.grow((0,) * lead + halo).intersect(Box.of(level.shape))
         voxels = image.source(index, step=step).read(outer, view.picked)
         if voxels.dtype.kind == "f" and not np.isfinite(voxels).all():
             raise InputError(f"level {index} holds NaN or infinity in {outer.describe(image.axes)}. Replace them.")
@@ -141,7 +141,7 @@ def _gather(marks: Marks, cells: list[Box], box: Box, view: View) -> Array:
     gathered = np.zeros(box.shape, np.uint8)
     for cell in cells:
         parent = parent_box(cell, view)
-        shared = parent.meet(box)
+        shared = parent.intersect(box)
         into = gathered[shared.within(box)]
         np.maximum(into, reduce_marks(marks.read(cell), cell, view)[shared.within(parent)], out=into)
     return gathered

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask import checks, units
+from cascade_dask import units, validation
+from cascade_dask.analysis.evaluation.label_image import open_labels
+from cascade_dask.analysis.evaluation.points import is_table, read_points
 from cascade_dask.errors import InputError
-from cascade_dask.evaluation.label_image import open_labels
-from cascade_dask.evaluation.points import is_table, read_points
 from cascade_dask.geometry import Box
 from cascade_dask.image import Image
 from cascade_dask.training.marks import Marks
@@ -29,8 +29,8 @@ def open_marks(
     storage_options: Mapping[str, Any] | None,
 ) -> Marks:
     base = image.levels[0]
-    background = None if background is None else checks.whole("background", background)
-    if label is not None and checks.whole("label", label, 1) == background:
+    background = None if background is None else validation.whole("background", background)
+    if label is not None and validation.whole("label", label, 1) == background:
         raise InputError(f"label and background are both {label}, but must differ")
     if not is_table(labels):
         if diameter is not None:
@@ -41,9 +41,10 @@ def open_marks(
         raise InputError("points have no values, so label does not apply, and background can only be 0")
     if diameter is None:
         raise InputError('points need the objects\' diameter (--diameter), in level-0 voxels or as in "12 um"')
-    given = zip(checks.per_axis("diameter", diameter, image.axes, 0), base.voxel_size or [None] * 4, strict=False)
+    given = zip(validation.per_axis("diameter", diameter, image.axes, 0), base.voxel_size or [None] * 4, strict=False)
     sizes = [
-        checks.number("diameter, in voxels,", units.in_voxels("diameter", *pair), 0, _MAX_DIAMETER) for pair in given
+        validation.number("diameter, in voxels,", units.in_voxels("diameter", *pair), 0, _MAX_DIAMETER)
+        for pair in given
     ]
     radii = np.where(np.array(image.axes) == "t", 0, sizes) / 2
     if radii.max() < 0.5:

@@ -28,7 +28,7 @@ class Marks(ABC):
         """The marks of one of `cells`, as uint8."""
 
     def place(self, indices: set[Shape], cell: Shape, region: Box) -> None:
-        self.cells = [cell_box(index, cell).meet(region) for index in sorted(indices)]
+        self.cells = [cell_box(index, cell).intersect(region) for index in sorted(indices)]
 
 
 def cell_shape(axes: tuple[str, ...], depth: int = 16, side: int = 256) -> Shape:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from cascade_dask import recipe
-from cascade_dask.errors import InputError, blame
-from cascade_dask.results.folder import Folder
+from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.storage.atomic import temporary_beside
 from cascade_dask.storage.contents import Contents
+from cascade_dask.storage.folder import Folder
 from cascade_dask.storage.guard import Kind, check_entries, check_output, marked, places_of
 
 RECIPE, REPORT, CHECKPOINT = "recipe.toml", "training.json", "checkpoint.safetensors"
@@ -30,7 +30,7 @@ def check(out: str | os.PathLike[str], sources: Iterable[Any], overwrite: bool) 
     """The real path of the output folder. `sources` are the images and the labels, as the user gave them."""
     # An unfinished training resumes without `overwrite`, so `_earlier` is left to ask for it.
     folder = check_output(out, _TRAINING, places_of(sources), overwrite=True)
-    with blame(f"the output folder {folder} cannot be read"):
+    with wrap_errors(f"the output folder {folder} cannot be read"):
         _earlier(folder, overwrite)
     return folder
 
@@ -40,12 +40,12 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
     """A scratch folder beside `out`, whose files move into `out` if all goes well."""
     failure = f"the output folder {out} cannot be written"
     with ExitStack() as stack:
-        with blame(failure):
+        with wrap_errors(failure):
             _earlier(out, overwrite)
             scratch = stack.enter_context(temporary_beside(out))
             scratch.mkdir()
         yield scratch
-        with blame(failure):
+        with wrap_errors(failure):
             # The recipe goes first and comes last, so that it never names a model of another training. The report
             # does the opposite, since it says which models are ours.
             for file in sorted(_earlier(out, overwrite), key=lambda file: (file.name != RECIPE, file.name == REPORT)):

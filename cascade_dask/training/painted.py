@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import numpy as np
 
+from cascade_dask.analysis.evaluation.label_image import MAX_CLASSES, Census, filled_tiles, read_labels
 from cascade_dask.errors import InputError
-from cascade_dask.evaluation.label_image import MAX_CLASSES, Census, filled_tiles, read_labels
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array, Image
 from cascade_dask.training.marks import BACKGROUND, OBJECT, UNLABELLED, Marks, any_cells, cell_box, cell_shape
@@ -81,7 +81,7 @@ class Painted(Marks):
         near: dict[Shape, set[Shape]] = defaultdict(set)
         step = [int(name in "yx") for name in self.image.axes]
         for index, planes in self.planes.items():
-            around = cell_box(index, (1,) * len(step)).grow(step).meet(self.whole.cells(self.cell))
+            around = cell_box(index, (1,) * len(step)).grow(step).intersect(self.whole.cells(self.cell))
             for other in around.points():
                 near[other] |= planes
         return near

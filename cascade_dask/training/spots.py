@@ -37,12 +37,12 @@ class Spots(Marks):
         marks = np.full(cell.shape, BACKGROUND if self.complete else UNLABELLED, np.uint8)
         points = self.points[self.tree.query_ball_point(np.add(cell.lo, cell.hi) / 2 / self.span, 1, p=np.inf)]
         for point in points[: 0 if self.complete else None]:
-            if (box := Box.between(point - self.far, point + self.far + 1).meet(cell)).size:
+            if (box := Box.between(point - self.far, point + self.far + 1).intersect(cell)).size:
                 marks[box.within(cell)] = BACKGROUND
         for share, mark in ((_SHELL, UNLABELLED), (_CORE, OBJECT)):
             radii = self.radii * share
             for point in points:
-                if (box := Box.between(point - radii.astype(int), point + radii.astype(int) + 1).meet(cell)).size:
+                if (box := Box.between(point - radii.astype(int), point + radii.astype(int) + 1).intersect(cell)).size:
                     steps = zip(np.ogrid[box.slices], point, radii, strict=True)
                     marks[box.within(cell)][sum(((at - centre) / r) ** 2 for at, centre, r in steps) <= 1] = mark
         return marks

@@ -10,20 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from cascade_dask import __version__, checks
+from cascade_dask import __version__, validation
+from cascade_dask.cascade import Cascade, Stage
 from cascade_dask.detectors import Forest, UNet
 from cascade_dask.detectors.base import View
 from cascade_dask.detectors.unet import ENCODERS
-from cascade_dask.errors import InputError, RunError, blame
+from cascade_dask.engine.stages import ResolvedStage, resolve_stages
+from cascade_dask.errors import InputError, RunError, wrap_errors
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array, Image
-from cascade_dask.planning.binding import Bound, bind
-from cascade_dask.planning.cascade import Cascade, Stage
-from cascade_dask.planning.region import parse_region
-from cascade_dask.readers import open_image, open_marked
-from cascade_dask.readers.opening import Opening
+from cascade_dask.image.formats import open_image, open_marked
+from cascade_dask.image.formats.opening import Opening
+from cascade_dask.image.region import parse_region
+from cascade_dask.progress import Progress, open_progress
 from cascade_dask.recipe import load_cascade, save_cascade
-from cascade_dask.runtime.progress import Progress, open_progress
 from cascade_dask.training import output
 from cascade_dask.training.assess import assess, least_size
 from cascade_dask.training.examples import Example, Split, read_examples
@@ -93,7 +93,7 @@ def train(
     `axes`, `time`, `series` and `voxel_size` are as in `open_image`.
     `levels` is 2 and 0 by default. For an "ssd", see `cascade_dask.training.ssd.train.train_ssd`.
     """
-    if (kind := checks.choice("kind", kind, [*_OPTIONS, "ssd"])) == "ssd":
+    if (kind := validation.choice("kind", kind, [*_OPTIONS, "ssd"])) == "ssd":
         from cascade_dask.training.ssd.train import train_ssd
 
         options |= {"background": background, "label": label, "diameter": diameter, "region": region}
@@ -105,16 +105,16 @@ def train(
     options = {key: value for key, value in options.items() if value is not None}
     image = open_image(image, **{key: options.pop(key) for key in Opening.__annotations__ if key in options})
     for key in options.keys() - _OPTIONS[kind].keys():
-        raise InputError(f"{key} is not an option of the {kind}. {checks.nearest(key, _OPTIONS[kind])}")
+        raise InputError(f"{key} is not an option of the {kind}. {validation.nearest(key, _OPTIONS[kind])}")
     options = _OPTIONS[kind] | options
-    holdout, seed = checks.number("holdout", holdout, 0, 0.9), checks.whole("seed", seed, 0, 2**32 - 1)
+    holdout, seed = validation.number("holdout", holdout, 0, 0.9), validation.whole("seed", seed, 0, 2**32 - 1)
     chosen = _levels((2, 0) if levels is None else levels, image)
     channels = image.channel_indices(channel)
     folder = output.check(out, [image, labels], overwrite)
     with (
         output.staged(folder, overwrite) as scratch,
         open_progress(progress) as shown,
-        blame("training failed", RunError),
+        wrap_errors("training failed", RunError),
     ):
         shown.start("labels")
         marks = open_marks(
@@ -139,17 +139,17 @@ def train(
         held_out = f"{image.axes[split.axis]}={split.cuts[OBJECT]}:" if holdout else None
         content = {"format_version": FORMAT_VERSION, "version": __version__, "kind": kind, "options": options}
         content |= {"seed": seed, "labels": marks.meaning, "held_out": held_out, "levels": reports}
-        text = json.dumps(content, indent=2, default=checks.listed)
+        text = json.dumps(content, indent=2, default=validation.listed)
         (scratch / output.REPORT).write_text(text + "\n", encoding="utf-8")
         save_cascade(Cascade(stages), scratch / output.RECIPE)
     return Training(folder / output.RECIPE, load_cascade(folder / output.RECIPE), json.loads(text))
 
 
-def _levels(levels: Any, image: Image) -> list[tuple[int | str, Bound]]:
+def _levels(levels: Any, image: Image) -> list[tuple[int | str, ResolvedStage]]:
     """Coarse to fine, each with its name in the recipe: an index, or the size of one between two of the image's."""
-    chosen: dict[int, tuple[int | str, Bound]] = {}
-    for level in checks.listed(levels):
-        bound = bind(Cascade([Stage(abs, level)]), image)[0]
+    chosen: dict[int, tuple[int | str, ResolvedStage]] = {}
+    for level in validation.listed(levels):
+        bound = resolve_stages(Cascade([Stage(abs, level)]), image)[0]
         name = bound.level_index if bound.step is None else level
         other, first = chosen.setdefault(bound.level_index, (name, bound))
         if first.level != bound.level:
@@ -169,21 +169,26 @@ def _trainer(kind: str, view: View, is_gate: bool, marks: Marks, seed: int, opti
 
         size, ndim = view.voxel_size, len(view.axes)
         thick = ndim == 3 and (view.level.shape[-3] == 1 or bool(size and size[0] >= _THICK * size[-1]))
-        ndim = checks.whole("ndim", ndim - thick if options["ndim"] is None else options["ndim"], min(ndim, 2), ndim)
+        ndim = validation.whole(
+            "ndim", ndim - thick if options["ndim"] is None else options["ndim"], min(ndim, 2), ndim
+        )
         scales = (
             None
             if options["scales"] is None
-            else [checks.number("scales", s) for s in checks.listed(options["scales"])]
+            else [validation.number("scales", s) for s in validation.listed(options["scales"])]
         )
         return ForestTrainer(
-            view, ndim, scales, checks.whole("trees", options["trees"], 1, MAX_TREES), marks.assumed, seed
+            view, ndim, scales, validation.whole("trees", options["trees"], 1, MAX_TREES), marks.assumed, seed
         )
     if len(view.axes) < 2:
         raise InputError("a U-Net takes planes, but the image has one axis. Train a forest.")
-    steps, pretrained = checks.whole("steps", options["steps"], 1), checks.flag("pretrained", options["pretrained"])
+    steps, pretrained = (
+        validation.whole("steps", options["steps"], 1),
+        validation.flag("pretrained", options["pretrained"]),
+    )
     # Objects span fewer pixels at a gate's level, so it needs less context.
-    depth = checks.whole("depth", 4 - is_gate if options["depth"] is None else options["depth"], 2, 5)
-    encoder = checks.choice("encoder", options["encoder"], ENCODERS)
+    depth = validation.whole("depth", 4 - is_gate if options["depth"] is None else options["depth"], 2, 5)
+    encoder = validation.choice("encoder", options["encoder"], ENCODERS)
 
     from cascade_dask.training.unet import UNetTrainer
 

@@ -15,10 +15,10 @@ from cascade_dask.detectors.base import Patch, View
 from cascade_dask.detectors.model_file import Card, write_model
 from cascade_dask.detectors.trimmed import relative
 from cascade_dask.detectors.unet_scorer import UNetScorer
-from cascade_dask.errors import RunError, blame
+from cascade_dask.engine.window import padded
+from cascade_dask.errors import RunError, wrap_errors
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
-from cascade_dask.planning.window import padded
 from cascade_dask.training.examples import Example
 from cascade_dask.training.marks import BACKGROUND, OBJECT, UNLABELLED
 
@@ -41,7 +41,7 @@ class UNetTrainer:
         self.stride = 2**depth
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         advice = f"the pretrained {encoder} cannot be fetched from Hugging Face (--no-pretrained does without)"
-        with seeded(seed), blame(advice):
+        with seeded(seed), wrap_errors(advice):
             self.module = architectures.unet(encoder, depth, view.channels, pretrained)
         self.halo: Shape = (architectures.reach(self.module.eval(), view.channels, self.stride),) * 2
 
@@ -77,7 +77,7 @@ class UNetTrainer:
     def scores(self, voxels: Array, keep: Box) -> Array:
         held, stride = Box.of(voxels.shape[1:]), (self.stride, self.stride)
         core = keep.cells(stride).scale(stride)
-        read = core.grow(self.halo).meet(held.cells(stride).scale(stride))
+        read = core.grow(self.halo).intersect(held.cells(stride).scale(stride))
         network = self.scorer.within(relative(core, read))
         scores = next(network.scores([Patch(padded(voxels, held, read), read, held.hi)], None))
         assert scores is not None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cascade_dask import checks
+from cascade_dask import validation
 from cascade_dask.detectors.pixels import families
 from cascade_dask.detectors.pixels.families import HESSIAN, TENSOR
 from cascade_dask.detectors.pixels.gaussian import as_volume, even_tiles, mirrored, radius, smooth, taps
@@ -74,8 +74,8 @@ class Features:
         items = []
         for name, scale, solid in selection:
             if name not in FAMILIES:
-                raise InputError(f"the feature {name!r} is unknown. {checks.nearest(name, FAMILIES)}")
-            sigma = checks.number("a feature's scale", scale, 0.1, MAX_SCALE)
+                raise InputError(f"the feature {name!r} is unknown. {validation.nearest(name, FAMILIES)}")
+            sigma = validation.number("a feature's scale", scale, 0.1, MAX_SCALE)
             items += [Feature(FAMILIES.index(name), sigma, bool(solid), channel) for channel in range(channels)]
         return cls(tuple(items))
 

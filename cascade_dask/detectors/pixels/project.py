@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from cascade_dask import checks
+from cascade_dask import validation
 from cascade_dask.detectors.pixels.features import Features
 from cascade_dask.detectors.pixels.trees import Trees, float32_limit
-from cascade_dask.errors import InputError, blame
+from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.image import Array
 
 _WORKFLOW = "Pixel Classification"
@@ -25,7 +25,7 @@ class Project(NamedTuple):
 
 def read_project(path: str | Path, label: int | str | None) -> Project:
     """`label` is the wanted class: its index from 0, or its name."""
-    with blame(f"{path} cannot be read as an ilastik project"), h5py.File(path, "r", locking=False) as file:
+    with wrap_errors(f"{path} cannot be read as an ilastik project"), h5py.File(path, "r", locking=False) as file:
         workflow = file["workflowName"].asstr()[()] if "workflowName" in file else None
         if workflow != _WORKFLOW:
             raise InputError(
@@ -60,8 +60,8 @@ def read_project(path: str | Path, label: int | str | None) -> Project:
 
 
 def _label_index(path: str | Path, label: int | str | None, names: list[str]) -> int:
-    key = checks.folded(label) if isinstance(label, str) else label
-    found = [index for index, name in enumerate(names) if key in (index, checks.folded(name))]
+    key = validation.folded(label) if isinstance(label, str) else label
+    found = [index for index, name in enumerate(names) if key in (index, validation.folded(name))]
     if len(found) != 1:
         choices = ", ".join(f"{index} ({name!r})" for index, name in enumerate(names))
         problem = "is not set" if label is None else f"is {label!r}"

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cascade_dask import checks
-from cascade_dask.detectors.base import Context, Patch, Scorer, View
+from cascade_dask import validation
+from cascade_dask.detectors.base import InputSpec, Patch, Scorer, View
 from cascade_dask.detectors.boxes import BoxScorer, cleaned
 from cascade_dask.detectors.model_file import Trained
 from cascade_dask.detectors.module import PRECISIONS
-from cascade_dask.errors import blame
+from cascade_dask.errors import wrap_errors
 from cascade_dask.image import Array
 
 BACKBONES = ("resnet18", "vgg16")
@@ -37,8 +37,8 @@ class SSD(Trained):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "suppress", checks.number("suppress", self.suppress, 0, 1))
-        object.__setattr__(self, "precision", checks.choice("precision", self.precision, PRECISIONS))
+        object.__setattr__(self, "suppress", validation.number("suppress", self.suppress, 0, 1))
+        object.__setattr__(self, "precision", validation.choice("precision", self.precision, PRECISIONS))
 
     @property
     def uses_gpu(self) -> bool:
@@ -53,14 +53,14 @@ class SSD(Trained):
         from cascade_dask.detectors.network import Network
         from cascade_dask.detectors.ssd.network import Decoded, SsdNetwork
 
-        with blame(f"{self.path} is damaged"):
-            module = SsdNetwork(checks.choice("backbone", card.design["backbone"], BACKBONES), card.channels)
+        with wrap_errors(f"{self.path} is damaged"):
+            module = SsdNetwork(validation.choice("backbone", card.design["backbone"], BACKBONES), card.channels)
             module.load_state_dict({name: torch.from_numpy(values) for name, values in tensors.items()})
-            shrink, normalize = checks.whole("shrink", card.design["shrink"], 1), card.design["normalize"]
+            shrink, normalize = validation.whole("shrink", card.design["shrink"], 1), card.design["normalize"]
             decoded = Decoded(fold_norms(module.eval()), card.design["scales"], shrink)
-        context = Context(2, card.halo, (STRIDE * shrink,) * 2)
+        input_spec = InputSpec(2, card.halo, (STRIDE * shrink,) * 2)
         network = Network(
-            decoded, context, view, device, normalize=normalize, activation="none", precision=self.precision
+            decoded, input_spec, view, device, normalize=normalize, activation="none", precision=self.precision
         )
         return _Suppressed(network, self.suppress)
 
@@ -69,7 +69,7 @@ class _Suppressed(BoxScorer):
     """`network` gives a row for every default box."""
 
     def __init__(self, network: Scorer, suppress: float) -> None:
-        self.network, self.context, self.suppress = network, network.context, suppress
+        self.network, self.input_spec, self.suppress = network, network.input_spec, suppress
 
     def boxes(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
         least = max(threshold or 0, LEAST_SCORE)

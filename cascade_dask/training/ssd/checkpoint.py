@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from cascade_dask.errors import InputError, blame
+from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.image import Array
 from cascade_dask.training.output import CHECKPOINT_KEY
 from cascade_dask.training.ssd.frames import Frame
@@ -37,7 +37,7 @@ def read(path: Path, identity: dict[str, Any], overwrite: bool) -> tuple[dict[st
         return None
     remedy = "Choose another folder, or start again with --overwrite."
     try:
-        with blame(f"{path} is damaged"), safe_open(path, "numpy") as file:
+        with wrap_errors(f"{path} is damaged"), safe_open(path, "numpy") as file:
             saved = json.loads(file.metadata()[CHECKPOINT_KEY])
             for key in (key for key in identity if saved["identity"].get(key) != identity[key]):
                 change = "" if key == "frames and labels" else f": {saved['identity'].get(key)}, not {identity[key]}"

@@ -16,7 +16,7 @@ from cascade_dask.detectors.model_file import Card, write_model
 from cascade_dask.detectors.ssd import STRIDE
 from cascade_dask.detectors.ssd.defaults import FRAME, SCALES, default_boxes
 from cascade_dask.detectors.ssd.network import SsdNetwork
-from cascade_dask.errors import RunError, blame
+from cascade_dask.errors import RunError, wrap_errors
 from cascade_dask.image import Array
 from cascade_dask.training.ssd.crops import Crops
 from cascade_dask.training.ssd.frames import Frame
@@ -67,7 +67,7 @@ class Fit:
         from safetensors.torch import load_file
 
         source = self.network.backbone.weights
-        with blame(f"the pretrained {source} cannot be fetched from Hugging Face (--no-pretrained does without)"):
+        with wrap_errors(f"the pretrained {source} cannot be fetched from Hugging Face (--no-pretrained does without)"):
             self.network.transfer(load_file(hf_hub_download(source, "model.safetensors")))
 
     def losses(self, stop: int) -> Iterator[float]:

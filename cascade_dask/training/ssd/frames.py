@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from cascade_dask.analysis.evaluation.box_formats import read_listed
+from cascade_dask.analysis.evaluation.box_labels import NO_BOXES, Stack, instance_masks, place
+from cascade_dask.analysis.evaluation.frame_files import frame_files
+from cascade_dask.analysis.evaluation.points import is_table
 from cascade_dask.detectors.base import View
 from cascade_dask.errors import InputError
-from cascade_dask.evaluation.box_formats import read_listed
-from cascade_dask.evaluation.box_labels import NO_BOXES, Stack, instance_masks, place
-from cascade_dask.evaluation.frame_files import frame_files
-from cascade_dask.evaluation.points import is_table
 from cascade_dask.geometry import Box, Shape, by_value
 from cascade_dask.image import Array, Image
-from cascade_dask.readers import open_image, open_marked
+from cascade_dask.image.formats import open_image, open_marked
 
 MAX_VALUES = 2**30
 """Pixels times channels of all the frames, which are kept in memory."""

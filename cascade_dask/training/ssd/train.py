@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask import __version__, checks
+from cascade_dask import __version__, validation
+from cascade_dask.cascade import Cascade, Stage
 from cascade_dask.detectors.ssd import BACKBONES, SSD, SUPPRESS, THRESHOLD
-from cascade_dask.errors import InputError, RunError, blame
-from cascade_dask.planning.cascade import Cascade, Stage
+from cascade_dask.errors import InputError, RunError, wrap_errors
+from cascade_dask.progress import open_progress
 from cascade_dask.recipe import load_cascade, save_cascade
-from cascade_dask.runtime.progress import open_progress
 from cascade_dask.training import output
 from cascade_dask.training.ssd import checkpoint
 from cascade_dask.training.ssd.frames import Frame, held_out, read_frames
@@ -55,29 +55,29 @@ def train_ssd(
     48 pixels. `levels` is the one level that is read. The share `holdout` of the frames is kept for validation.
     """
     options: dict[str, Any] = {
-        "backbone": checks.choice("backbone", backbone, BACKBONES),
-        "steps": checks.whole("steps", steps, 1),
+        "backbone": validation.choice("backbone", backbone, BACKBONES),
+        "steps": validation.whole("steps", steps, 1),
         "scales": _scales(scales),
-        "shrink": None if shrink is None else checks.whole("shrink", shrink, 1, 64),
-        "holdout": checks.number("holdout", holdout, 0, 0.9),
-        "pretrained": checks.flag("pretrained", pretrained),
+        "shrink": None if shrink is None else validation.whole("shrink", shrink, 1, 64),
+        "holdout": validation.number("holdout", holdout, 0, 0.9),
+        "pretrained": validation.flag("pretrained", pretrained),
     }
     for key in image_options.keys() - set(_IMAGE_OPTIONS):
-        raise InputError(f"{key} is not an option of the ssd. {checks.nearest(key, [*options, *_IMAGE_OPTIONS])}")
-    if len(checks.listed(levels)) != 1:
+        raise InputError(f"{key} is not an option of the ssd. {validation.nearest(key, [*options, *_IMAGE_OPTIONS])}")
+    if len(validation.listed(levels)) != 1:
         raise InputError(f"levels is {levels}, but an SSD is trained at one. Train a gate on its own.")
-    seed, level = checks.whole("seed", seed, 0, 2**32 - 1), checks.whole("levels", checks.listed(levels)[0])
+    seed, level = validation.whole("seed", seed, 0, 2**32 - 1), validation.whole("levels", validation.listed(levels)[0])
     folder = output.check(out, [images, labels], overwrite)
     with (
         output.staged(folder, overwrite) as scratch,
         open_progress(progress) as shown,
-        blame("training failed", RunError),
+        wrap_errors("training failed", RunError),
     ):
         shown.start("labels")
         read = read_frames(images, labels, level, channel, image_options)
         shrink = options["shrink"] or _shrink(read.frames, read.meaning)
-        frames, validation = held_out(read.frames, options["holdout"], shrink * _LONGEST_PART)
-        counts = {"train": _counts(frames, read.meaning), "validation": _counts(validation, None)}
+        frames, checked_on = held_out(read.frames, options["holdout"], shrink * _LONGEST_PART)
+        counts = {"train": _counts(frames, read.meaning), "validation": _counts(checked_on, None)}
         identity = {**options, "seed": seed, "level": level, "frames and labels": checkpoint.digest(read.frames)}
         saved = checkpoint.read(folder / output.CHECKPOINT, identity, overwrite)
         shown.finish(
@@ -103,7 +103,7 @@ def train_ssd(
                 losses.append(value)
                 shown.update(fit.step, fit.steps)
             fit.write(model)
-            scores = validate(model, validation, read.view, str(fit.device)) if validation else None
+            scores = validate(model, checked_on, read.view, str(fit.device)) if checked_on else None
             seconds = round(time.monotonic() - started, 1)
             history.append({"step": fit.step, "seconds": seconds, "loss": np.mean(losses), "validation": scores})
             if fit.step < fit.steps:
@@ -111,7 +111,7 @@ def train_ssd(
         shown.finish(f"{fit.steps:,} steps in {history[-1]['seconds']:.0f} s")
         chosen = history[-1]["validation"] or {"threshold": THRESHOLD, "suppress": SUPPRESS}
         report = {"format_version": FORMAT_VERSION, "version": __version__, "kind": "ssd", "options": options}
-        report |= {"seed": seed, "labels": read.meaning, **counts, "held_out": [frame.name for frame in validation]}
+        report |= {"seed": seed, "labels": read.meaning, **counts, "held_out": [frame.name for frame in checked_on]}
         report |= {"level": level, "model": model.name, **fit.design, "halo": fit.halo, "boxes_covered": fit.covered}
         text = json.dumps({**report, "scores": history[-1]["validation"], "history": history}, indent=2)
         (scratch / output.REPORT).write_text(text + "\n", encoding="utf-8")
@@ -122,10 +122,10 @@ def train_ssd(
 
 
 def _scales(given: Any) -> str | list[float]:
-    items = checks.listed(given)
+    items = validation.listed(given)
     if len(items) == 1 and isinstance(items[0], str):
-        return checks.choice("scales", items[0], ("fit", "paper"))
-    scales = [checks.number("scales", item, 0.005, 2) for item in items]
+        return validation.choice("scales", items[0], ("fit", "paper"))
+    scales = [validation.number("scales", item, 0.005, 2) for item in items]
     if len(scales) != 3 or sorted(set(scales)) != scales:
         raise InputError(f"scales is {scales}, but must be fit, paper or three rising numbers, as in 0.07,0.15,0.33")
     return scales

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from cascade_dask.analysis.evaluation.boxes import Ranking, rank
 from cascade_dask.detectors import SSD
 from cascade_dask.detectors.base import Patch, View
 from cascade_dask.detectors.boxes import cleaned
 from cascade_dask.detectors.ssd import SUPPRESS, THRESHOLD
-from cascade_dask.evaluation.boxes import Ranking, rank
+from cascade_dask.engine.window import padded
 from cascade_dask.geometry import Box
 from cascade_dask.image import Array
-from cascade_dask.planning.window import padded
 from cascade_dask.training.ssd.frames import Frame
 
 _THRESHOLDS = [step / 20 for step in range(4, 17)]
@@ -26,7 +26,7 @@ def validate(model: Path, frames: list[Frame], view: View, device: str) -> dict[
     scorer = SSD(model, strict=False, suppress=1).load(view, device)
     candidates: list[Array] = []
     for frame in frames:
-        held, stride = Box.of(frame.pixels.shape[1:]), scorer.context.align or ()
+        held, stride = Box.of(frame.pixels.shape[1:]), scorer.input_spec.align or ()
         wanted = held.cells(stride).scale(stride)
         candidates += scorer.boxes([Patch(padded(frame.pixels, held, wanted), wanted, held.hi)], 0)
     rankings = {suppress: _ranking(candidates, frames, suppress) for suppress in _SUPPRESSIONS}

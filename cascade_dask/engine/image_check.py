@@ -1,0 +1,134 @@
+"""The one check for a changed image: all that a run has read is read again, and compared with its checksums.
+
+A `Stamp` that shows the image's files to be untouched only saves that reading. It never refuses a run.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING
+
+from cascade_dask.engine.journal import DAMAGE
+from cascade_dask.engine.read_log import ReadLog
+from cascade_dask.engine.session import Session
+from cascade_dask.errors import InputError
+from cascade_dask.image.checksums import checksum
+from cascade_dask.image.stamp import Stamp
+from cascade_dask.progress import Progress
+from cascade_dask.results import names
+from cascade_dask.results.claim import Claim
+from cascade_dask.retry import retried
+from cascade_dask.storage.folder import Folder
+
+if TYPE_CHECKING:
+    from cascade_dask.executor.dask_executor import Pool
+
+_RECORDS_PER_PART = 256
+_TASKS_PER_SLOT = 4
+_STAMP = f"{names.CHECKSUMS}/stamp.json"
+_REMEDY = "Give a new folder, or overwrite (--overwrite) to replace it."
+
+
+class ImageCheck:
+    """Keeps one attempt at a run from mixing the voxels of two images, or from answering for another one."""
+
+    def __init__(self, pool: Pool, claim: Claim, progress: Progress) -> None:
+        self.pool = pool
+        self.claim = claim
+        self.progress = progress
+        self.stamp = Stamp.of(pool.session.image)
+
+    def require_same(self) -> None:
+        """Before an earlier attempt's work is used: refuse if the image is no longer what that attempt read."""
+        if self.claim.is_new:
+            return
+        folder = self.claim.folder
+        saved = folder.read_json(_STAMP)
+        records = self.claim.journal.all_records()
+        if saved is None and not records and names.SUMMARY not in folder.names():
+            return  # It was stopped before it read anything.
+        if saved is None:
+            raise InputError(
+                f"{folder} has no record of the voxels that its run read ({_STAMP}), so the image cannot "
+                f"be shown to be the same. A finished result still opens. {_REMEDY}"
+            )
+        parts = self._parts()
+        if len(parts) < saved["parts"]:
+            raise InputError(f"{folder} has lost some of its {names.CHECKSUMS}. The result still opens. {_REMEDY}")
+        if self.stamp.vouches_for(saved["stamp"]):
+            return
+        self._compare([*parts, *records])
+        if self.stamp.saved != saved["stamp"]:
+            folder.write_json(_STAMP, saved | {"stamp": self.stamp.saved})
+
+    def begin(self) -> None:
+        """Own the folder. A new run notes the stamp of its image."""
+        self.claim.begin()
+        if self.claim.folder.read_json(_STAMP) is None:
+            self._save(0)
+
+    def finish(self) -> None:
+        """Before the journal goes: keep its checksums, and fail if the image changed under this attempt."""
+        records = self.claim.journal.all_records()
+        now = Stamp.of(self.pool.session.image)
+        if now.digest != self.stamp.digest:
+            self.pool.reopen()
+            self._compare([*self._parts(), *records])
+            self.stamp = now
+        batches = [records[i : i + _RECORDS_PER_PART] for i in range(0, len(records), _RECORDS_PER_PART)]
+        calls = [
+            (self.claim, batch, f"{names.CHECKSUMS}/part-{self.claim.token}-{number}.npz")
+            for number, batch in enumerate(batches)
+        ]
+        self.pool.map(keep_checksums, calls)
+        self._save(len(self._parts()))
+
+    def _parts(self) -> list[str]:
+        return [name for name in self.claim.folder.own_files(names.CHECKSUMS) if name.endswith(".npz")]
+
+    def _save(self, parts: int) -> None:
+        self.claim.folder.write_json(_STAMP, {"stamp": self.stamp.saved, "parts": parts})
+
+    def _compare(self, files: list[str]) -> None:
+        """Many files are shared out among the tasks, and the reads of few files."""
+        if not files:
+            return
+        self.progress.start("checking the image")
+        wanted = _TASKS_PER_SLOT * max(self.pool.slots(), 1)
+        per_task = min(math.ceil(len(files) / wanted), _RECORDS_PER_PART)
+        shares = math.ceil(wanted / len(files))
+        calls = [
+            (self.claim.folder, files[first : first + per_task], share, shares)
+            for first in range(0, len(files), per_task)
+            for share in range(shares)
+        ]
+        self.pool.map(compare_checksums, calls, doing="reading again what the run has read")
+        self.progress.finish("its voxels are those that the run read")
+
+
+def _read_log(folder: Folder, name: str) -> ReadLog:
+    try:
+        with folder.arrays(name) as arrays:
+            return ReadLog.from_arrays(arrays)
+    except DAMAGE:
+        if name.startswith(names.JOURNAL):
+            return ReadLog({})  # The blocks of a damaged record run again.
+        raise InputError(f"{folder}/{name} is damaged. The result still opens. {_REMEDY}") from None
+
+
+def keep_checksums(session: Session, claim: Claim, records: list[str], name: str) -> None:
+    log = ReadLog.join(_read_log(claim.folder, record) for record in records)
+    claim.confirm()
+    claim.folder.write_arrays(name, log.arrays(), durable=True)
+
+
+def compare_checksums(session: Session, folder: Folder, files: list[str], share: int, shares: int) -> None:
+    """Repeat one of `shares` equal parts of the reads that `files` hold."""
+    image, log = session.image, ReadLog.join(_read_log(folder, name) for name in files)
+    for voxels, box, expected in itertools.islice(log, len(log) * share // shares, len(log) * (share + 1) // shares):
+        source = image.source(voxels.level, voxels.downsample, voxels.step)
+        where = f"{box.describe(image.axes)} of level {voxels.level}"
+        found = retried(lambda: source.read(box, voxels.channels), lambda: f"{where}: reading failed")  # noqa: B023
+        if checksum(found) != expected:
+            raise InputError(f"{folder} holds another run: the image's voxels have changed in {where}. {_REMEDY}")

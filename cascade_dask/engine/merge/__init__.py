@@ -1,0 +1,1 @@
+"""Joins the foreground of all blocks into objects, through a tree of tasks."""

@@ -1,0 +1,1 @@
+"""Tests of a stage's detector, which find the halo and alignment that it needs."""

@@ -1,0 +1,96 @@
+"""What the tests of a stage's detector have shown, and the plans that follow from it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cascade_dask.cascade import Cascade
+from cascade_dask.detectors.base import InputSpec
+from cascade_dask.engine.layout import StagePlan, lay_out, whole_block
+from cascade_dask.engine.stages import ResolvedStage, in_stage
+from cascade_dask.geometry import Box
+from cascade_dask.image import Image
+
+MAX_WHOLE_VOXELS = 2**24
+"""The most that a function is given unasked in one call: 64 bytes a voxel of the 1 GiB that a worker is sized for."""
+
+_WORTH_TELLING = 1e-3
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """What a stage runs with.
+
+    Attributes:
+        seam_error: The largest change in a score that the halo was seen to leave. None if the tests showed nothing.
+        spread: The range of the scores in those tests.
+        is_global: No halo is enough. Unless it has a stated grid, the stage runs as one block or not at all.
+        doubtful: Made-up patches may not have shown the detector's whole reach.
+        untried: The detector failed on made-up patches.
+        stated_grid: Blocks and halo were given, and are used whatever seams they leave.
+        has_spare_halo: The halo, where there is one, is longer than the reach, so neighbouring blocks must agree
+            where they meet.
+        largest_call: The most voxels that the detector is given as one block.
+        suspect_threshold: A sample of the image scored far above the default threshold everywhere.
+    """
+
+    input_spec: InputSpec
+    seam_error: float | None = None
+    spread: float = 0.0
+    is_global: bool = False
+    doubtful: bool = False
+    untried: bool = False
+    notes: Sequence[str] = ()
+    stated_grid: bool = False
+    has_spare_halo: bool = False
+    largest_call: int = MAX_WHOLE_VOXELS
+    suspect_threshold: bool = False
+
+    @classmethod
+    def restored(cls, saved: dict[str, Any]) -> ProbeResult:
+        input_spec: dict[str, Any] = {
+            key: tuple(v) if isinstance(v, list) else v for key, v in saved["input_spec"].items()
+        }
+        return cls(**{**saved, "input_spec": InputSpec(**input_spec)})
+
+    @property
+    def runs_whole(self) -> bool:
+        return self.is_global and not self.stated_grid
+
+    def fits_whole(self, stage: ResolvedStage) -> bool:
+        return math.prod(stage.level.shape[-self.input_spec.ndim :]) <= self.largest_call
+
+    def with_input_spec(self, **changes: Any) -> ProbeResult:
+        return dataclasses.replace(self, input_spec=dataclasses.replace(self.input_spec, **changes))
+
+    def warnings(self, index: int) -> list[str]:
+        texts = list(self.notes)
+        if self.stated_grid and self.is_global:
+            texts.append(
+                "the detector's output depends on the block shape, so this result belongs to the block and halo that "
+                "you gave. Another grid gives another result."
+            )
+        elif self.seam_error and self.seam_error > _WORTH_TELLING * self.spread:
+            texts.append(
+                f"a halo of {list(self.input_spec.halo or ())} leaves seams, where scores change by up to "
+                f"{self.seam_error:.3g}, so this result belongs to the block and halo that you gave. "
+                "Leave the halo out to have it measured."
+            )
+        return [f"stage {index}: {text}" for text in texts]
+
+
+def plans_of(
+    cascade: Cascade, image: Image, stages: Sequence[ResolvedStage], findings: Sequence[ProbeResult], region: Box | None
+) -> list[StagePlan]:
+    """Raises InputError if a stage must run as one block, and is too large for that."""
+    fitted = []
+    for stage, finding in zip(stages, findings, strict=True):
+        with in_stage(stage.index):
+            block = whole_block(stage, finding.input_spec, finding.largest_call) if finding.runs_whole else stage.block
+        fitted.append(dataclasses.replace(stage, block=block))
+    compared = {stage.index for stage, finding in zip(stages, findings, strict=True) if finding.has_spare_halo}
+    return lay_out(cascade, image, fitted, [finding.input_spec for finding in findings], region, compared)

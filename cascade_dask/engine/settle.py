@@ -1,0 +1,84 @@
+"""Scans a stage, and again if its real objects show that the halo was too small."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from cascade_dask.engine.faces import blocks_at
+from cascade_dask.engine.hints import shuffled
+from cascade_dask.engine.layout import StagePlan
+from cascade_dask.engine.plan import Preflight
+from cascade_dask.engine.probe.result import ProbeResult
+from cascade_dask.engine.probe.retest import retest
+from cascade_dask.engine.stage_scan import StageScan
+from cascade_dask.geometry import Box, Ints
+
+_DISPUTES_TRIED = 16
+
+
+class BlocksChanged(Exception):
+    """A stage needs other blocks than were planned. What all stages have done is void, and the run starts again."""
+
+
+def scan_until_settled(
+    preflight: Preflight, index: int, scan: Callable[[StagePlan], StageScan], save_findings: Callable[[], None]
+) -> StageScan:
+    """The scan of stage `index` whose halo holds. `scan` runs a plan's blocks, or resumes them.
+
+    Each further round has a longer halo, and past a limit the stage runs as one block or is refused.
+    """
+    while True:
+        plan = preflight.plans[index]
+        scanned = scan(plan)
+        preflight.findings[index] = _retested(preflight, scanned)
+        settled = preflight.plans[index]
+        preflight.warn()
+        if settled.tiling != plan.tiling:
+            raise BlocksChanged
+        if settled.window == plan.window:
+            return scanned
+        scanned.journal.folder.remove(scanned.journal.name)
+        save_findings()
+
+
+def _retested(preflight: Preflight, scanned: StageScan) -> ProbeResult:
+    plan, fullest = scanned.plan, scanned.most_foreground
+    finding = preflight.findings[plan.stage.index]
+    is_function = preflight.cascade.stages[plan.stage.index].model.reach_varies
+    if not (is_function or finding.doubtful or finding.is_global):
+        return finding
+    if not plan.has_seams:
+        return dataclasses.replace(finding, seam_error=0.0)
+    if finding.is_global:
+        # In a cohort, the finding may come from an image that was one block.
+        return dataclasses.replace(finding, seam_error=None)
+    if fullest is None or (finding.stated_grid and not plan.stage.finds_boxes):
+        return finding
+    pairs = _disputed(scanned)
+    if finding.doubtful and fullest.voxels:
+        pairs = np.concatenate([pairs, _ran(scanned, _around(plan, fullest.block))])
+    work = len(scanned.examined) * Box.of(plan.tiling.blocks.cell).size
+    return scanned.pool.call(retest, plan, finding, fullest, pairs, work, gpu=scanned.gpu)
+
+
+def _disputed(scanned: StageScan) -> Ints:
+    """Some of the pairs of neighbours that found different foreground on their common face."""
+    faces, _ = scanned.hints.faces.T
+    pairs = blocks_at(scanned.plan.tiling.blocks, faces[np.argsort(shuffled(faces))])
+    return _ran(scanned, pairs)[:_DISPUTES_TRIED]
+
+
+def _around(plan: StagePlan, block: int) -> Ints:
+    """The pairs of `block` and each block that shares a face with it, the lower one first."""
+    grid = plan.tiling.blocks
+    steps = np.eye(len(grid.shape), dtype=np.int64)[-plan.window.ndim :]
+    near = grid.indices(np.array([block])) + np.vstack([steps, -steps])
+    others = grid.ids(near[Box.of(grid.shape).holds(near)])
+    return np.stack([np.minimum(others, block), np.maximum(others, block)], axis=1)
+
+
+def _ran(scanned: StageScan, pairs: Ints) -> Ints:
+    """The pairs on both of whose blocks the detector has run."""
+    ran = (scanned.examined - scanned.filled).holds(pairs.ravel())
+    return np.asarray(pairs[ran.reshape(-1, 2).all(axis=1)])

@@ -1,0 +1,21 @@
+"""Dask Gateway. `options` go to `Gateway`, and the group's to `new_cluster`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from dask_gateway import Gateway
+
+from cascade_dask.errors import wrap_errors
+from cascade_dask.executor.clusters.description import Description
+from cascade_dask.executor.clusters.fleet import Fleet
+
+
+@contextmanager
+def start(description: Description) -> Iterator[Fleet]:
+    (group,) = description.groups.values()
+    with ExitStack() as stack:
+        with wrap_errors(f"the gateway of {description.file} did not start a cluster"):
+            gateway = stack.enter_context(Gateway(**description.options))
+            cluster = stack.enter_context(gateway.new_cluster(shutdown_on_close=True, **group.options))
+            client = stack.enter_context(cluster.get_client(set_as_default=False))
+        yield Fleet(client, description.groups, lambda _, count: cluster.scale(count))

@@ -1,0 +1,163 @@
+"""`bossdb://collection/experiment/channel[/resolution]`: the channel's bucket if it has one, and else cutouts."""
+
+import configparser
+import dataclasses
+import json
+import os
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import imagecodecs
+import numpy as np
+
+from cascade_dask.errors import CascadeWarning, InputError
+from cascade_dask.geometry import Box, Shape
+from cascade_dask.image import Array
+from cascade_dask.image.formats.layout import Layout, StoredLevel
+from cascade_dask.image.formats.stored import Chunked, Stored, unpacked
+from cascade_dask.storage import web
+from cascade_dask.storage.location import Location
+from cascade_dask.storage.threads import each
+
+_ADDRESS = re.compile(r"boss(?:db)?://(?:(https?)://([^/]+)/)?([^/]+)/([^/]+)/([^/?]+)(?:/(\d+))?/?(?:\?.*)?")
+_PUBLIC = {"protocol": "https", "host": "api.bossdb.io", "token": "public"}
+_CUTOUTS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A channel that is stored as a precomputed volume, of which the scales from `first` on are wanted."""
+
+    name: str
+    volume: Location
+    first: int
+
+
+@dataclass(eq=False)
+class Cutouts(Chunked):
+    """One resolution as t, z, y, x from the index 0, so that chunks are the server's cuboids.
+
+    Nothing before `start` is in the coordinate frame, and the server refuses to be asked for it.
+    """
+
+    start: Shape
+
+    def fetch(self, indices: list[Shape]) -> list[Array | None]:
+        batches = (indices[at : at + _CUTOUTS_AT_ONCE] for at in range(0, len(indices), _CUTOUTS_AT_ONCE))
+        return [chunk for batch in batches for chunk in each(self.chunk, batch, remote=True)]
+
+    def chunk(self, index: Shape) -> Array:
+        whole = self.chunk_box(index)
+        box = whole.intersect(Box(self.start, self.shape))
+        ranges = [f"{a}:{b}" for a, b in zip(*box, strict=True)][::-1][: 3 + (self.shape[0] > 1)]
+        url = f"{self.location.url}/{'/'.join(ranges)}/"
+        body = _get(url, self.location.options, "application/blosc")
+        # Blosc trusts its header, which gives the compressed size.
+        if len(body) < 16 or int.from_bytes(body[12:16], "little") != len(body):
+            raise OSError(f"the cutout {url} is truncated or is not a blosc buffer")
+        voxels = unpacked(imagecodecs.blosc_decode(body), self.dtype, box.shape, f"the cutout {url}")
+        return voxels if box == whole else np.pad(voxels, [(a - b, 0) for a, b in zip(box.lo, whole.lo, strict=True)])
+
+
+@dataclass(eq=False)
+class _FromStart(Stored):
+    cutouts: Stored
+    start: Shape
+
+    def read(self, box: Box) -> Array:
+        return self.cutouts.read(Box.between(*np.add(box, self.start)))
+
+    def through(self, wrap: Callable[[Stored], Stored]) -> Stored:
+        return dataclasses.replace(self, cutouts=wrap(self.cutouts))
+
+
+def _get(url: str, login: dict[str, str], accept: str = "application/json") -> bytes:
+    headers = {"Authorization": f"Token {login['token']}", "Accept": accept}
+    return web.checked(url, web.request(url, headers, slow=accept != "application/json")).body
+
+
+def _login(given: dict[str, str], section: str) -> dict[str, str]:
+    """As intern finds it: in its file, or else in its variables. What is `given` comes first."""
+    found = {key: value for key in _PUBLIC if (value := os.environ.get(f"INTERN_{key.upper()}"))}
+    file = configparser.ConfigParser(interpolation=None)
+    try:
+        if file.read(os.path.expanduser("~/.intern/intern.cfg")):
+            found = next((dict(file[name]) for name in (section, "Default") if name in file), {})
+    except configparser.Error:  # Its text would show the line, which may be the token.
+        raise InputError("~/.intern/intern.cfg is not an INI file with a [Default] section") from None
+    found = _PUBLIC | found
+    # A token goes only to the host that it was kept for.
+    return (found if given.get("host", found["host"]) == found["host"] else _PUBLIC) | given
+
+
+def open_boss(address: str, options: dict[str, Any]) -> Layout | Resolved:
+    if not (match := _ADDRESS.fullmatch(address)):
+        raise InputError(f"the address is {address}, but must be bossdb://collection/experiment/channel")
+    protocol, host, collection, experiment, channel, resolution = match.groups()
+    # Beside an S3 key, a token is that key's.
+    given = {key: str(options[key]) for key in _PUBLIC if key in options and (key != "token" or "key" not in options)}
+    given |= {"protocol": protocol, "host": host} if host else {}
+    project, volume = _login(given, "Project Service"), _login(given, "Volume Service")
+    path = f"{collection}/{experiment}/{channel}"
+    name = f"bossdb://{path}" + (f"/{resolution}" if resolution else "")
+
+    def url(login: dict[str, str], tail: str) -> str:
+        return f"{login['protocol']}://{login['host']}/v1/{tail}"
+
+    def ask(tail: str, login: dict[str, str] = project) -> Any:
+        try:
+            return json.loads(_get(url(login, tail), login))
+        except PermissionError as error:
+            raise InputError(
+                f"{name} is private, or the token is wrong: {error}. Put a token in ~/.intern/intern.cfg or "
+                "INTERN_TOKEN."
+            ) from None
+
+    parent = f"collection/{collection}/experiment/{experiment}"
+    about = ask(f"{parent}/channel/{channel}")
+    if about.get("storage_type") == "cloudvol":
+        bucket = {key: value for key, value in options.items() if key not in given}
+        place = Location.of(f"s3://{about['bucket']}/{about['cv_path'].strip('/')}", bucket)
+        return Resolved(name, place, int(resolution or 0))
+    series = ask(parent)
+    frame, pyramid = ask(f"coord/{series['coord_frame']}"), ask(f"downsample/{path}", volume)
+    base = int(about.get("base_resolution") or 0)
+    # Levels are listed whether or not they were built, and those that were not read as zeros.
+    built = range(base, max(len(pyramid["extent"]), base + 1) if pyramid["status"] == "DOWNSAMPLED" else base + 1)
+    if (first := int(resolution or base)) not in built:
+        raise InputError(f"{name} has no resolution {first}; those built are {', '.join(map(str, built))}")
+    cutouts = Location(url(volume, f"cutout/{path}"), {"token": volume["token"]})
+    template = Cutouts((series.get("num_time_samples") or 1,), np.dtype(about["datatype"]), (), 0, cutouts, ())
+    levels = _levels(name, template, frame, pyramid, range(first, built.stop))
+    return Layout(name, levels, "tzyx", (None, *[frame["voxel_unit"]] * 3))
+
+
+def _levels(name: str, template: Cutouts, frame: dict[str, Any], pyramid: Any, wanted: range) -> list[StoredLevel]:
+    corner, size = (np.array([frame[f"{axis}_{key}"] for axis in "zyx"]) for key in ("start", "voxel_size"))
+    levels: list[StoredLevel] = []
+    for level in wanted:
+        stop, cuboid, voxel = (pyramid[key][str(level)][::-1] for key in ("extent", "cuboid_size", "voxel_size"))
+        factors = np.rint(np.divide(voxel, pyramid["voxel_size"]["0"][::-1])).astype(int)
+        if (corner // factors < corner).any():
+            problem = (
+                f"the frame of {name} does not start at 0, and the server checks every resolution against it, so "
+                f"resolution {level} and coarser ones cannot be read whole"
+            )
+            if not levels:
+                raise InputError(problem)
+            warnings.warn(f"{problem}; they will be computed", CascadeWarning, stacklevel=2)
+            break
+        start = (0, *(corner // factors).tolist())
+        cutouts = dataclasses.replace(
+            template,
+            shape=(*template.shape, *map(int, stop)),
+            chunks=(1, *cuboid),
+            location=template.location / str(level),
+            start=start,
+        )
+        array = _FromStart(Box(start, cutouts.shape).shape, cutouts.dtype, cutouts.chunks, 0, cutouts, start)
+        levels.append(StoredLevel.offset_by(array, [1, *size * factors], start))
+    return levels

@@ -1,0 +1,1 @@
+"""Decoded chunks that the processes of one machine share through temporary files."""

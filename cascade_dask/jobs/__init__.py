@@ -1,1 +1,0 @@
-"""Whole jobs, as users ask for them: one image, or a cohort."""

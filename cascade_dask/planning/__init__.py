@@ -1,1 +1,0 @@
-"""Stages, masks and which block is next. Nothing here reads or writes."""

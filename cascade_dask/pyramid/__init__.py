@@ -1,0 +1,1 @@
+"""Writes an image as an OME-Zarr pyramid."""

@@ -1,1 +1,0 @@
-"""The driver loop, its Dask tasks, devices and progress."""
