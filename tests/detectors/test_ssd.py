@@ -179,3 +179,17 @@ def test_the_gpu_trains_the_papers_network_and_agrees_with_the_cpu(tmp_path, run
     trained = cd.train("ssd", frames, stack, tmp_path / "model", backbone="vgg16", steps=600, **QUICK)
     on_gpu, on_cpu = (run(trained.cascade, frames, device=device) for device in ("cuda", "cpu"))
     assert cd.evaluate(on_gpu, stack).objects.f1 > 0.8 and cd.evaluate(on_gpu, on_cpu).objects.f1 > 0.98
+
+
+@pytest.mark.parametrize(
+    ("backbone", "layers"),
+    [
+        ("resnet18", {"conv1", "bn1", "layer1", "layer2", "layer3", "context", "narrow", "blend"}),
+        ("vgg16", {"features", "block6", "block7", "length"}),
+    ],
+)
+def test_layers_keep_the_names_that_saved_models_use(backbone, layers):
+    with torch.device("meta"):
+        network = SsdNetwork(backbone, 1)
+    assert {name.split(".")[0] for name in network.state_dict()} == {"backbone", "heads"}
+    assert {name.split(".")[0] for name in network.backbone.state_dict()} == layers

@@ -60,13 +60,13 @@ class ResNet18(nn.Module):
         whole = models.resnet18()
         self.conv1, self.bn1 = nn.Conv2d(channels, 64, 7, 2, 3, bias=False), whole.bn1
         self.layer1, self.layer2, self.layer3 = whole.layer1, whole.layer2, whole.layer3
-        self.input_spec, self.narrow, self.blend = _block(256, 256, 3, 2), _block(256, 128, 1), _block(128, 128, 3)
+        self.context, self.narrow, self.blend = _block(256, 256, 3, 2), _block(256, 128, 1), _block(128, 128, 3)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         stem = functional.max_pool2d(self.bn1(self.conv1(pixels)), 3, 2, 1).relu_()
         fine = self.layer2(self.layer1(stem))
         coarse = self.layer3(fine)
-        coarse = coarse + self.input_spec(coarse)
+        coarse = coarse + self.context(coarse)
         above = functional.interpolate(self.narrow(coarse), scale_factor=2)[..., : fine.shape[2], : fine.shape[3]]
         return self.blend(fine + above), coarse
 
