@@ -6,15 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cascade_dask import detectors, theory
     from cascade_dask.analysis.evaluation.compare import evaluate
-    from cascade_dask.calibration.tune import calibrate
+    from cascade_dask.api import calibrate, plan, run, run_cohort
     from cascade_dask.cascade import Cascade, Stage
-    from cascade_dask.cohort.run import run_cohort
     from cascade_dask.errors import CascadeError, CascadeWarning
     from cascade_dask.export.write import export_objects
-    from cascade_dask.forecast.estimate import plan
     from cascade_dask.image import Image
     from cascade_dask.image.formats import open_image
-    from cascade_dask.pipeline import run
     from cascade_dask.pyramid.write import write_pyramid
     from cascade_dask.recipe import load_cascade, save_cascade
     from cascade_dask.report.write import write_report
@@ -61,16 +58,16 @@ _HOMES = {
     "Image": "image",
     "Result": "results.result",
     "Stage": "cascade",
-    "calibrate": "calibration.tune",
+    "calibrate": "api",
     "evaluate": "analysis.evaluation.compare",
     "export_objects": "export.write",
     "load_cascade": "recipe",
     "open_cohort": "results.cohort",
     "open_image": "image.formats",
     "open_result": "results.result",
-    "plan": "forecast.estimate",
-    "run": "pipeline",
-    "run_cohort": "cohort.run",
+    "plan": "api",
+    "run": "api",
+    "run_cohort": "api",
     "save_cascade": "recipe",
     "status": "results.status",
     "train": "training.train",

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from cascade_dask import units, validation
 from cascade_dask.detectors import Detector, as_detector
@@ -15,6 +15,20 @@ Size = int | Sequence[int]
 CASCADE_KEYS = ("connectivity", "rule", "per_plane", "audit", "seed")
 _LONGEST = 2**31
 _MOST_VOXELS = 2**60
+
+
+class CalibrationSummary(TypedDict):
+    """What a calibration sampled, and what it expects of the gates that it chose."""
+
+    recall_asked: float
+    recall_estimate: float
+    objects: int
+    blocks_surveyed: int
+    blocks_sampled: int
+    dense: bool
+    fine_share: float
+    speed_up: float
+    notes: list[str]
 
 
 class _Unset(float):
@@ -106,7 +120,7 @@ class Cascade:
     per_plane: bool = False
     audit: float | None = None
     seed: int = 0
-    calibration: Mapping[str, Any] | None = field(default=None, compare=False)
+    calibration: CalibrationSummary | None = field(default=None, compare=False)
     """The figures of the calibration that made this cascade. They are no key of a recipe."""
 
     def __post_init__(self) -> None:

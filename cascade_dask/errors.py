@@ -59,3 +59,12 @@ def wrap_errors(what: str, kind: type[CascadeError] = InputError) -> Iterator[No
     except Exception as error:
         # Not chained: the original text can hold a signed URL.
         raise kind(f"{what}: {cause(error)}").with_traceback(error.__traceback__) from None
+
+
+@contextmanager
+def in_stage(index: int) -> Iterator[None]:
+    """Say which stage an error is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"stage {index}: {error}") from None

@@ -11,8 +11,7 @@ from cascade_dask import validation
 from cascade_dask.cascade import CASCADE_KEYS, Cascade, Stage
 from cascade_dask.detectors import KINDS, Detector
 from cascade_dask.detectors.target import Target
-from cascade_dask.engine.stages import in_stage
-from cascade_dask.errors import InputError, wrap_errors
+from cascade_dask.errors import InputError, in_stage, wrap_errors
 from cascade_dask.storage.atomic import atomic_output
 from cascade_dask.storage.guard import Kind, check_output
 

@@ -35,14 +35,15 @@ def client():
 
 @pytest.fixture
 def run(client, tmp_path):
-    """`cd.run` on the shared cluster, into a new folder unless one is given."""
+    """`cd.run` on the shared cluster, into a new folder unless one is given. With `workers=0` it is serial."""
     import cascade_dask as cd
 
     folders = (tmp_path / f"out-{number}" for number in range(10**6))
 
     def run(cascade, image, out=None, **options):
         cascade = cascade if isinstance(cascade, cd.Cascade) else cd.Cascade(cascade)
-        return cd.run(cascade, image, out or next(folders), **{"client": client, "progress": False, **options})
+        where = {} if "workers" in options else {"client": client}
+        return cd.run(cascade, image, out or next(folders), **{**where, "progress": False, **options})
 
     return run
 

@@ -19,7 +19,7 @@ from cascade_dask.cascade import Cascade, Stage
 from cascade_dask.detectors import Screen
 from cascade_dask.detectors.screen import FILTERS
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.plan import Preflight
+from cascade_dask.engine.plan import resolve
 from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.stages import NEAR, ResolvedStage
 from cascade_dask.errors import InputError
@@ -70,7 +70,7 @@ class Gates:
         self, survey: Survey, cascade: Cascade, stages: list[ResolvedStage], fine: ProbeResult, region: Any
     ) -> None:
         self.survey, self.cascade, self.stages, self.fine, self.region = survey, cascade, stages, fine, region
-        self.image = survey.pool.session.image
+        self.image = survey.fine.image
         gates = list(enumerate(cascade.stages[:-1]))
         self.masks = [index for index, stage in gates if stage.model.is_mask]
         self.inside = np.ones(len(survey.blocks), bool)
@@ -105,10 +105,9 @@ class Gates:
         return f"{sizes[level]:.6g} um" if sizes.index(sizes[level]) == level else level
 
     def plan_of(self, gate: Stage) -> StagePlan:
-        """Lay out `gate` alone before the last stage, and leave the pool on that cascade."""
-        pool = self.survey.pool
-        pool.use(self.image, dataclasses.replace(self.cascade, stages=[gate, self.cascade.stages[-1]], audit=0))
-        return Preflight(pool, self.region, {1: self.fine}).plans[0]
+        """The plan of `gate`, alone before the last stage."""
+        cascade = dataclasses.replace(self.cascade, stages=[gate, self.cascade.stages[-1]], audit=0)
+        return resolve(cascade, self.image, self.region, self.survey.executor, {1: self.fine}).stages[0]
 
     def _scores(self, index: int, level: int, margins: list[Shape]) -> Array:
         stage = self.cascade.stages[index]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,20 +14,17 @@ from cascade_dask.calibration.fit import FEWEST_OBJECTS, Fit, Objects, fits
 from cascade_dask.calibration.gates import Choice, Gates, Option, with_gates
 from cascade_dask.calibration.sampling import Sampler, ranks
 from cascade_dask.calibration.survey import Survey
-from cascade_dask.engine.driver import last_journal
+from cascade_dask.engine.journal import Journal
 from cascade_dask.engine.merge.tree import MergeTree
-from cascade_dask.engine.plan import Preflight
+from cascade_dask.engine.plan import Plan
 from cascade_dask.engine.stage_scan import StageScan
-from cascade_dask.errors import InputError
-from cascade_dask.geometry import Box
+from cascade_dask.errors import CascadeWarning, InputError
+from cascade_dask.executor.base import Executor
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.image import Array
 from cascade_dask.progress import Progress
 from cascade_dask.results.claim import Claim
 from cascade_dask.results.table_reading import read_table
-
-if TYPE_CHECKING:
-    from cascade_dask.executor.dask_executor import Pool
 
 _ROUNDS = 3
 _PILOT_SHARE = 0.01
@@ -47,30 +45,32 @@ class _Picked(NamedTuple):
 
 
 class Study:
-    """Calibrates the pool's cascade. The fine blocks that it runs stay in the claim's journal, for the run to use.
+    """Calibrates the executor's cascade. The fine blocks that it runs stay in the claim's journal, for the run to use.
 
     `begin` takes the claim's folder. It is called once the detectors have been tried.
     """
 
     def __init__(
-        self, pool: Pool, held: Claim, region: Box | None, recall: float, progress: Progress, begin: Callable[[], None]
+        self, executor: Executor, plan: Plan, held: Claim, recall: float, progress: Progress, begin: Callable[[], None]
     ) -> None:
-        self.pool, self.claim, self.recall, self.progress = pool, held, recall, progress
-        self.cascade, self.image = pool.session.cascade, pool.session.image
+        self.executor, self.claim, self.recall, self.progress = executor, held, recall, progress
+        self.cascade, self.image = plan.cascade, plan.image
         if self.cascade.rule == "chunk":
             raise InputError('calibration needs whole objects, which rule = "chunk" can cut')
-        self.preflight = Preflight(pool, region)
-        self.preflight.warn()
-        self.finding = self.preflight.findings[-1]
-        self.plan = dataclasses.replace(self.preflight.plans[-1], follows=not self.preflight.stages[-1].finds_boxes)
+        for text in plan.warnings():
+            warnings.warn(text, CascadeWarning, stacklevel=2)
+        self.plan = dataclasses.replace(plan.last, follows=not plan.last.stage.finds_boxes)
         begin()
-        self.survey = Survey(pool, self.plan, self.cascade.seed, progress)
-        self.gates = Gates(self.survey, self.cascade, self.preflight.stages, self.finding, region)
-        pool.use(self.image, self.cascade)
+        self.survey = Survey(executor, self.plan, self.cascade.seed, progress)
+        self.gates = Gates(
+            self.survey, self.cascade, [item.stage for item in plan.stages], plan.probes[-1], plan.region
+        )
         self.sampler = Sampler(self.survey.blocks[self.gates.inside], self.cascade.seed)
-        self.scanned = StageScan(pool, self.plan, last_journal(held), BlockSet(self.plan.tiling), follows=False)
+        self.scanned = StageScan(
+            executor, self.plan, Journal.of(held).last_stage(), BlockSet(self.plan.tiling), follows=False
+        )
         self.objects = Objects(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
-        self._table = held.journal.path("sampled.parquet")
+        self._table = Journal.of(held).path("sampled.parquet")
 
     def decide(self) -> dict[str, Any]:
         """The figures of the calibration, with its `gates`."""
@@ -133,7 +133,7 @@ class Study:
     def _run(self, number: int) -> None:
         drawn = BlockSet.of(self.plan.tiling, self.sampler.blocks[self.sampler.drawn])
         self.scanned.explore(drawn, f"round{number}", self.progress)
-        tree = MergeTree(self.pool, self.scanned, self.claim)
+        tree = MergeTree(self.executor, self.scanned, self.claim)
         self.objects = self.sampler.objects(tree.members(tree.write_table(self._table)))
 
     def _is_crowded(self) -> bool:

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,15 +14,13 @@ from cascade_dask.detectors.screen import FILTERS, Bank, halo_of, steps_of
 from cascade_dask.engine.detect import detection_for
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.pooling import Spans
-from cascade_dask.engine.session import Session, Task
+from cascade_dask.engine.scorers import loaded_scorer, view_of
 from cascade_dask.errors import RunError
+from cascade_dask.executor.base import Executor, Task
 from cascade_dask.geometry import Box, Grid, Ints, Level, Shape, map_box
 from cascade_dask.image import Array
 from cascade_dask.progress import Progress
 from cascade_dask.retry import retried
-
-if TYPE_CHECKING:
-    from cascade_dask.executor.dask_executor import Pool
 
 MAX_BLOCKS = 2**18
 MAX_CHANNELS = 4
@@ -33,8 +31,8 @@ _TILE_BLOCKS = 2**13
 class Survey:
     """Tiles of fine blocks: all those of the region, or a random share of a huge one."""
 
-    def __init__(self, pool: Pool, fine: StagePlan, seed: int, progress: Progress) -> None:
-        self.pool, self.fine, self.progress = pool, fine, progress
+    def __init__(self, executor: Executor, fine: StagePlan, seed: int, progress: Progress) -> None:
+        self.executor, self.fine, self.progress = executor, fine, progress
         grid, home = fine.tiling.blocks, fine.region_blocks
         tile = [1] * len(home.shape)
         while math.prod(tile) < min(_TILE_BLOCKS, _TILE_VOXELS / math.prod(grid.cell), home.size):
@@ -52,14 +50,14 @@ class Survey:
         return self._gather(bank_scores, (level, ndim), f"survey of level {level}", False)
 
     def gate(self, plan: StagePlan, margins: Sequence[Shape]) -> Array:
-        """A row for each margin, for a gate of the pool's cascade."""
-        gpu = self.pool.session.cascade.stages[plan.stage.index].model.uses_gpu
+        """A row for each margin, for a gate of the executor's cascade."""
+        gpu = plan.stage.detector.uses_gpu
         return self._gather(gate_scores, (plan, margins), f"survey of level {plan.stage.level_index}", gpu)
 
     def seconds_of(self, plan: StagePlan) -> float:
         """A gate's time for each fine block, from one of its own blocks."""
-        gpu = self.pool.session.cascade.stages[plan.stage.index].model.uses_gpu
-        return self.pool.call(gate_seconds, plan, gpu=gpu) / self.fine.region_blocks.size
+        gpu = plan.stage.detector.uses_gpu
+        return self.executor.call(gate_seconds, plan, gpu=gpu) / self.fine.region_blocks.size
 
     def gate_block(self, level: Level) -> Shape:
         """A block of a gate that covers about one tile, so that little is scored in vain."""
@@ -72,7 +70,7 @@ class Survey:
         tasks = [Task(function, (self.fine, tile, *args)) for tile in self.tiles]
         waiting, parts = iter(tasks), {}
         self.progress.start(title, "tiles")
-        for task, scores in self.pool.stream(lambda: next(waiting, None), gpu):
+        for task, scores in self.executor.stream(lambda: next(waiting, None), gpu):
             parts[id(task)] = scores
             self.progress.update(len(parts), len(tasks))
         self.progress.finish(f"{len(self.blocks):,} blocks")
@@ -91,10 +89,10 @@ def _spans(fine: StagePlan, tile: Box, level: Level, margin: Shape) -> tuple[Spa
     return spans, Box.between((lo[0] for lo in spans.lo), (hi[-1] for hi in spans.hi))
 
 
-def bank_scores(session: Session, fine: StagePlan, tile: Box, index: int, ndim: int) -> Array:
-    image, level = session.image, session.image.level(index)
+def bank_scores(fine: StagePlan, tile: Box, index: int, ndim: int) -> Array:
+    image, level = fine.image, fine.image.level(index)
     lead = (0,) * (len(image.axes) - ndim)
-    steps = [lead + step for step in steps_of(dataclasses.replace(session.view(fine.stage), level=level), ndim)]
+    steps = [lead + step for step in steps_of(dataclasses.replace(view_of(fine.stage), level=level), ndim)]
     spans, box = _spans(fine, tile, level, (0,) * len(image.axes))
     box = box.grow(halo_of(steps)).intersect(Box.of(level.shape))
     where = f"calibration, {box.describe(image.axes)} of level {index}"
@@ -110,25 +108,25 @@ def bank_scores(session: Session, fine: StagePlan, tile: Box, index: int, ndim: 
     return np.array(rows)
 
 
-def gate_scores(session: Session, fine: StagePlan, tile: Box, gate: StagePlan, margins: Sequence[Shape]) -> Array:
+def gate_scores(fine: StagePlan, tile: Box, gate: StagePlan, margins: Sequence[Shape]) -> Array:
     spans = [_spans(fine, tile, gate.stage.level, margin) for margin in margins]
     box = max((box for _, box in spans), key=lambda box: box.size)
     scores = np.full(box.shape, -np.inf, np.float32)
-    with session.scorer(gate.stage) as scorer:
+    with loaded_scorer(gate.stage) as scorer:
         blocks = gate.tiling.blocks.touched(np.array([box.lo]), np.array([box.hi]))
-        for core, values in detection_for(session, gate, scorer).scores([blocks]):
+        for core, values in detection_for(gate, scorer).scores([blocks]):
             part = core.intersect(box)
             scores[part.within(box)] = values.reshape(core.shape)[part.within(core)]
     return np.nan_to_num([item.fold(scores, box, np.maximum) for item, _ in spans])
 
 
-def gate_seconds(session: Session, gate: StagePlan) -> float:
+def gate_seconds(gate: StagePlan) -> float:
     """The time of the whole stage on one worker."""
     grid = gate.tiling.blocks
     middle = grid.ids(
         np.add(gate.region_blocks.lo, gate.region_blocks.hi)[None] // 2 - (np.array(gate.region_blocks.shape) > 1)
     )
-    with session.scorer(gate.stage) as scorer:
+    with loaded_scorer(gate.stage) as scorer:
         started = time.perf_counter()
-        detection_for(session, gate, scorer).runs([middle])
+        detection_for(gate, scorer).runs([middle])
         return (time.perf_counter() - started) * gate.extent.size / grid.box(middle[0]).size

@@ -10,21 +10,23 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from cascade_dask import validation
 from cascade_dask.calibration.fit import FEWEST_OBJECTS
 from cascade_dask.calibration.tune import calibrated
 from cascade_dask.cohort.own_mask import with_own_mask, without_own_mask
+from cascade_dask.engine.plan import resolve
+from cascade_dask.engine.probe.result import ProbeResult
+from cascade_dask.engine.shipping import on_workers
 from cascade_dask.errors import CascadeError, ClusterError, InputError, SetupError
+from cascade_dask.executor.base import Executor
 from cascade_dask.image import Image
-from cascade_dask.pipeline import Request
+from cascade_dask.image.region import parse_region
+from cascade_dask.pipeline import Request, run_image
 from cascade_dask.progress import Progress
 from cascade_dask.results import names
 from cascade_dask.results.claim import Claim
-
-if TYPE_CHECKING:
-    from cascade_dask.executor.dask_executor import Pool
 
 Row = dict[str, Any]
 
@@ -42,12 +44,13 @@ class Member(NamedTuple):
 class Runner:
     """The cluster starts with the first image that opens."""
 
-    def __init__(self, request: Request, held: Claim, pool_for: Callable[[Image], Pool]) -> None:
-        self.request, self.claim, self.pool_for = request, held, pool_for
+    def __init__(self, request: Request, held: Claim, executor_for: Callable[[Image], Executor]) -> None:
+        self.request, self.claim, self.executor_for = request, held, executor_for
         self.bad_input: set[str] = set()
-        self._pool: Pool | None = None
+        self._executor: Executor | None = None
         self._first: tuple[str, tuple[str, ...]] | None = None
         self._multi_file: dict[Hashable, str] = {}
+        self._probes: dict[Hashable, ProbeResult] = {}
         self._shared: Request | None = None
         if not held.is_new and (decision := held.folder.read_json(names.CALIBRATION)):
             self._share(decision)
@@ -100,8 +103,8 @@ class Runner:
         try:
             yield
         finally:
-            if self._pool is not None:
-                self._pool.stop()
+            if self._executor is not None:
+                self._executor.stop()
 
     def _run(self, name: str, member: Member, progress: Progress) -> Row:
         """The image's row in the cohort's table."""
@@ -118,12 +121,20 @@ class Runner:
 
             if self.claim.is_new and not self.claim.has_begun:
                 # A recipe that cannot work must not cost the runs that it would replace.
-                with self._pool_on(image) as pool:
-                    with_mask(self.request).rehearse(image, pool)
+                cascade = with_mask(self.request).cascade
+                with self._executor_on(image) as executor, on_workers(executor, cascade, image):
+                    probe = resolve(cascade, image, parse_region(self.request.region, image), executor).probes[-1]
+                # What a probe found of a network holds for every image of the same kind.
+                if not (
+                    cascade.stages[-1].model.states_halo or cascade.stages[-1].model.reach_varies or probe.doubtful
+                ):
+                    self._probes[self._kind_of(image)] = probe
             self.claim.begin()
             calibrated_itself = ((folder.read_json(names.RUN) or {}).get("identity") or {}).get("recall")
             request = self.request if calibrated_itself or self._shared is None else self._shared
-            found = with_mask(request).run(image, folder, progress, lambda: self._pool_on(image)).summary
+            known = self._probes.get(self._kind_of(image))
+            result = run_image(with_mask(request), image, folder, progress, lambda: self._executor_on(image), known)
+            found = result.summary
         except (ClusterError, SetupError):
             raise
         except CascadeError as error:
@@ -139,6 +150,9 @@ class Runner:
             self._share(decision)
         audit = {key: (found["audit"] or {}).get(key) for key in ("recall", "recall_low", "recall_high")}
         return {"image": name, "status": "finished", "objects": found["objects"], **audit, "seconds": found["seconds"]}
+
+    def _kind_of(self, image: Image) -> Hashable:
+        return image.axes, image.dtype, len(image.channel_indices(self.request.cascade.stages[-1].channel))
 
     def _require_new(self, name: str, image: Image, mask: str | None) -> None:
         """The members of a multi-file image are all that one image, which shows only once it is open."""
@@ -168,11 +182,10 @@ class Runner:
         )
 
     @contextmanager
-    def _pool_on(self, image: Image) -> Iterator[Pool]:
-        if self._pool is None:
+    def _executor_on(self, image: Image) -> Iterator[Executor]:
+        if self._executor is None:
             try:
-                self._pool = self.pool_for(image)
+                self._executor = self.executor_for(image)
             except InputError as error:
                 raise SetupError(str(error)) from None
-        with self._pool.branch() as pool:
-            yield pool
+        yield self._executor

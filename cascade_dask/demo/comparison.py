@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from cascade_dask.api import run
 from cascade_dask.demo.volume import NAME, write_volume
 from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.geometry import Ints, Shape
-from cascade_dask.pipeline import run
 from cascade_dask.recipe import load_cascade
 from cascade_dask.results.result import Result
 from cascade_dask.storage.atomic import atomic_output

@@ -17,7 +17,6 @@ from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.missing_chunks import AbsentChunks
 from cascade_dask.engine.reading import BlockInput, Reader
 from cascade_dask.engine.score_checks import ScoreCheck
-from cascade_dask.engine.session import Session
 from cascade_dask.engine.window import checked
 from cascade_dask.errors import InputError, RunError
 from cascade_dask.geometry import Box, Ints
@@ -37,32 +36,28 @@ def score_columns(plan: StagePlan, channels: int) -> int:
     return values + columns(len(plan.stage.level.shape))
 
 
-def detection_for(
-    session: Session, plan: StagePlan, scorer: Scorer, bad_output: type[Exception] = RunError
-) -> Detection:
+def detection_for(plan: StagePlan, scorer: Scorer, bad_output: type[Exception] = RunError) -> Detection:
     """The kind of `Detection` that a stage needs. Only boxes load Numba."""
     if not plan.stage.finds_boxes:
-        return Detection(session, plan, scorer, bad_output)
+        return Detection(plan, scorer, bad_output)
     from cascade_dask.engine.detect_boxes import BoxDetection
 
-    return BoxDetection(session, plan, scorer, bad_output)
+    return BoxDetection(plan, scorer, bad_output)
 
 
 class Detection:
     """One task's use of a scorer. It keeps the block with most foreground as a witness."""
 
-    def __init__(
-        self, session: Session, plan: StagePlan, scorer: Scorer, bad_output: type[Exception] = RunError
-    ) -> None:
+    def __init__(self, plan: StagePlan, scorer: Scorer, bad_output: type[Exception] = RunError) -> None:
         self.plan, self.scorer, self.bad_output = plan, scorer, bad_output
-        self.reader = Reader(session, plan)
-        self.absent_chunks = AbsentChunks(session, plan, scorer)
-        self.channels = tuple(range(session.image.channels))
+        self.reader = Reader(plan)
+        self.absent_chunks = AbsentChunks(plan, scorer)
+        self.channels = tuple(range(plan.image.channels))
         self.columns = score_columns(plan, len(self.channels))
         self.witness: BlockDigest | None = None
         self.hints: list[Hints] = []
         self.threshold = plan.stage.threshold
-        self._score_check = ScoreCheck.of(session.cascade.stages[plan.stage.index], plan)
+        self._score_check = ScoreCheck.of(plan.stage.settings, plan)
         self._faces: list[tuple[int, int]] = []
 
     def runs(self, groups: Iterable[Ints]) -> Runs:

@@ -1,276 +1,168 @@
-"""Runs a cascade on one image from start to end, or from where it stopped."""
+"""Runs one stage of a plan, or resumes it: its blocks, then its objects, then what it leaves for the next step."""
 
 from __future__ import annotations
 
-import time
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+import logging
 
 import numpy as np
 
-from cascade_dask.audit.coverage import Coverage
-from cascade_dask.audit.run import Audit, would_grow
+from cascade_dask.engine.coverage import Coverage
 from cascade_dask.engine.hints import shuffled
-from cascade_dask.engine.image_check import ImageCheck
 from cascade_dask.engine.journal import BlockDigest, GateOutput, Journal
 from cascade_dask.engine.layout import StagePlan, first_mask
 from cascade_dask.engine.merge.tree import MergeTree
-from cascade_dask.engine.plan import Preflight
-from cascade_dask.engine.probe.result import ProbeResult
-from cascade_dask.engine.settle import BlocksChanged, scan_until_settled
+from cascade_dask.engine.plan import Plan
+from cascade_dask.engine.settle import scan_until_settled
 from cascade_dask.engine.stage_scan import StageScan, verify
+from cascade_dask.engine.store import FinishedStage, RunStore
 from cascade_dask.errors import InputError
-from cascade_dask.geometry import Box
+from cascade_dask.executor.base import Executor
+from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet
-from cascade_dask.progress import Progress
-from cascade_dask.results import names, summary
-from cascade_dask.results.claim import Claim
-from cascade_dask.results.masks import Reason, write_mask
-from cascade_dask.results.result import Result
+from cascade_dask.results.masks import Reason
+from cascade_dask.results.summary import StageCounts
 
-if TYPE_CHECKING:
-    from cascade_dask.executor.dask_executor import Pool
+logger = logging.getLogger(__name__)
 
 _DROPPED_GROUPS = 512
+"""The most groups from which the blocks of objects that were dropped for their size are listed as near misses."""
 
 
-def last_journal(held: Claim) -> Journal:
-    """Where the last stage's records go, whatever gates calibration comes to put before it."""
-    return held.journal.part("last")
+def first_blocks(plan: Plan) -> GateOutput:
+    """What the first stage is given: all of its blocks in the region."""
+    first = plan.stages[0]
+    return GateOutput(first_mask(first), BlockSet(first.tiling), np.empty(0, np.int64))
 
 
-@dataclass
-class Run:
-    """One attempt at the run of the pool's session.
+def run_gate(executor: Executor, store: RunStore, plan: Plan, gate: StagePlan, given: GateOutput) -> GateOutput:
+    """Run a gate on the blocks that it is `given`, and flag the next stage's blocks."""
+    index = gate.stage.index
+    following = plan.stages[index + 1]
+    journal = store.gate_journal(index)
+    _announce(store, gate, given)
+    if ended := journal.read_end(following.tiling, plan.last.tiling):
+        saved, output = ended
+        finished = FinishedStage(saved["counts"], [BlockDigest(*block) for block in saved["digests"]])
+        verify(executor, gate, finished.digests, str(store.folder))
+        store.write_mask(gate, {Reason.FLAGGED: given.flagged})
+        store.stages.append(finished)
+        store.earlier_seconds += finished.counts["seconds"]
+        store.progress.finish("finished earlier")
+        return output
 
-    After calibration, `fine` is what it found of the last stage. If this
-    attempt ran the calibration, `is_checked` says that the blocks which that left in the journal are current.
-    """
+    scan, tree = _find_objects(executor, store, plan, index, journal, given)
+    if not tree.objects and gate.stage.detector.restricts:
+        _note_empty_mask(store, plan, index)
+    flagged, dropped = tree.flag(following)
+    within = _under_masks(plan, index, tree, flagged, given.within)
+    if within is not None and not following.is_gate:
+        flagged &= within
+    accepted = BlockSet.of(following.tiling, scan.hints.accepted())
+    output = GateOutput(flagged, accepted & flagged, _near_misses(dropped, scan.hints.near), within)
+    store.write_mask(gate, {Reason.FLAGGED: given.flagged})
+    journal.write_end(_finish_stage(store, scan, tree, {})._asdict(), output)
+    return output
 
-    pool: Pool
-    claim: Claim
-    region: Box | None
-    progress: Progress
-    started: float
-    image_check: ImageCheck
-    max_blocks: int | None = None
-    fine: ProbeResult | None = None
-    is_checked: bool = False
-    _ends: list[dict[str, Any]] = field(default_factory=list)
-    _earlier_seconds: float = 0.0
 
-    def go(self, until: int | None) -> None:
-        folder = self.claim.folder
-        if not self.claim.is_new and (done := folder.read_json(names.SUMMARY) or folder.read_json(self._set_aside)):
-            self._revisit(done)
-            return
-        handover = self._prepare()
-        while True:
-            try:
-                self._run_stages(handover, until)
-                return
-            except BlocksChanged:
-                self._forget_stages()
-                handover = self._first_handover()
+def run_last(executor: Executor, store: RunStore, plan: Plan, given: GateOutput) -> Coverage:
+    """Run the last stage on the blocks that it is `given`, and write its table and labels."""
+    _announce(store, plan.last, given)
+    scan, tree = _find_objects(executor, store, plan, len(plan.gates), store.journal.last_stage(), given)
+    tree.write()
+    unflagged = scan.examined - given.flagged
+    blocks = {
+        Reason.FLAGGED: given.flagged - scan.filled,
+        Reason.FOLLOWED: unflagged - scan.sampled,
+        Reason.SAMPLED: unflagged & scan.sampled,
+        Reason.ACCEPTED: scan.filled,
+    }
+    _finish_stage(store, scan, tree, blocks)
+    coverage = Coverage(blocks, given.near, tree.objects, tree.crowding, given.within)
+    if plan.gates:
+        coverage.write(store.folder)
+    return coverage
 
-    def _first_handover(self) -> GateOutput:
-        first = self.preflight.plans[0]
-        return GateOutput(first_mask(first), BlockSet(first.tiling), np.empty(0, np.int64))
 
-    def _forget_stages(self) -> None:
-        """The records go before the new findings are saved, so that no attempt reads them against other blocks."""
-        for index in range(len(self.preflight.stages) - 1):
-            self.claim.folder.remove(self.claim.journal.path(f"stage-{index}"))
-        self.claim.folder.remove(last_journal(self.claim).name)
-        self._ends.clear()
-        self._save_findings()
+def _announce(store: RunStore, plan: StagePlan, given: GateOutput) -> None:
+    stage = plan.stage
+    store.progress.start(f"stage {stage.index} (level {stage.level_index})")
+    logger.info(
+        "stage %d: %s at level %d, on %d blocks of %s with a halo of %s",
+        stage.index,
+        stage.detector.kind,
+        stage.level_index,
+        len(given.flagged),
+        plan.tiling.blocks.cell,
+        plan.window.halo,
+    )
 
-    def _run_stages(self, handover: GateOutput, until: int | None) -> None:
-        folder = self.claim.folder
-        gates = len(self.preflight.stages) - 1
-        for index in range(gates if until is None else min(until + 1, gates)):
-            handover = self._gate(index, handover)
-        if until is not None:
-            self._stop(len(self._ends), handover.flagged)
-            return
-        audit = self._last(handover)
-        self.image_check.finish()
-        self.claim.confirm()
-        witnesses = [end.pop("witnesses") for end in self._ends]
-        saved = {"findings": self.preflight.saved(), "blocks": witnesses}
-        folder.write_json(names.WITNESSES, saved)
-        session, seconds = self.pool.session, self._earlier_seconds + time.monotonic() - self.started
-        more = {"audit": audit, "calibration": session.cascade.calibration, "warnings": self.preflight.warnings}
-        plans = self.preflight.plans
-        content = summary.summary(session.cascade, session.image, plans, self._ends, self.region, seconds, more)
-        self.claim.finish(content)
 
-    def _stop(self, index: int, flagged: BlockSet) -> None:
-        """Stop before a stage, with its mask written. It is the first if calibration has chosen no gate."""
-        self._write_mask(self.preflight.plans[index], {Reason.FLAGGED: flagged})
-        counts = {"blocks_flagged": len(flagged), "blocks_total": flagged.tiling.blocks.count}
-        self.claim.folder.write_json(names.STOP, {"stage": index, "mask": names.mask(index), **counts})
-        self.progress.start(f"before stage {index}, as until (--until) asked")
+def _find_objects(
+    executor: Executor, store: RunStore, plan: Plan, index: int, journal: Journal, given: GateOutput
+) -> tuple[StageScan, MergeTree]:
+    def scan_blocks(stage_plan: StagePlan) -> StageScan:
+        is_first_gate = stage_plan.is_gate and index == 0
+        if not stage_plan.is_gate:
+            stage_plan = stage_plan.around(given.within)
+        limit = None if is_first_gate else store.max_blocks
+        scan = StageScan(executor, stage_plan, journal, given.flagged, filled=given.filled, max_blocks=limit)
+        if scan.resume() and (stage_plan.is_gate or not store.samples_are_verified):
+            verify(executor, stage_plan, scan.witnesses, str(store.folder))
+        scan.filled -= scan.sampled
+        scan.run(store.progress)
+        return scan
 
-    @property
-    def _set_aside(self) -> str:
-        """Where the summary waits while a larger audit replaces the files of the one before."""
-        return self.claim.journal.path(names.SUMMARY)
+    scan = scan_until_settled(store, plan, index, scan_blocks)
+    store.earlier_seconds += scan.earlier_seconds
+    store.claim.confirm()
+    return scan, MergeTree(executor, scan, store.claim)
 
-    def _revisit(self, done: dict[str, Any]) -> None:
-        """Confirm that a finished run is this one, and enlarge its audit if that is asked for."""
-        folder, share = self.claim.folder, self.pool.session.cascade.audit_share
-        if names.SUMMARY in folder.names():
-            Result(folder).require_whole()
-        if (saved := folder.read_json(names.WITNESSES)) is None:
-            raise InputError(
-                f"{folder} has lost its {names.WITNESSES}, so the detectors cannot be shown to be the same. The "
-                "result still opens. Give a new folder, or overwrite (--overwrite) to replace it."
-            )
-        self.preflight = preflight = Preflight.restored(self.pool, self.region, saved["findings"])
-        for plan, blocks in zip(preflight.plans, saved["blocks"], strict=True):
-            verify(self.pool, plan, (BlockDigest(*block) for block in blocks), str(folder))
-        preflight.warn()
-        self.progress.start("run")
-        self.progress.finish("finished earlier, so its objects are not searched for again")
-        if names.SUMMARY not in folder.names():
-            share = max(share, done["recipe"]["audit"])
-        if would_grow(done["audit"], share, done["stages"][-1]["blocks_run"]):
-            plan = preflight.plans[-1]
-            coverage = Coverage.read(folder, plan.tiling)
-            self.claim.begin()
-            audit = Audit(self.pool, plan.around(coverage.within), self.claim, coverage, share, self.progress)
-            audit.run(self.max_blocks)
-            self.image_check.finish()
-            done["recipe"]["audit"] = share
-            self.claim.confirm()
-            folder.write_json(self._set_aside, done)
-            for name in (names.SUMMARY, names.REPORT):
-                folder.remove(name)
-            done["audit"] = audit.write()
-            done["seconds"] = round(done["seconds"] + time.monotonic() - self.started, 3)
-            self.claim.finish(done)
-        else:
-            self.claim.clear_journal()
 
-    def _prepare(self) -> GateOutput:
-        """Try every stage before anything is written, so that bad input costs nothing."""
-        if saved := self.claim.folder.read_json(self.claim.journal.path("findings.json")):
-            self.preflight = Preflight.restored(self.pool, self.region, saved)
-        else:
-            last = len(self.pool.session.cascade.stages) - 1
-            self.preflight = Preflight(self.pool, self.region, {last: self.fine} if self.fine else None)
-        handover = self._first_handover()
-        self.preflight.warn()
-        self.image_check.begin()
-        self._save_findings()
-        return handover
+def _note_empty_mask(store: RunStore, plan: Plan, index: int) -> None:
+    # Within a region, or under another gate, a mask may rightly mark nothing.
+    if index == 0 and plan.region is None:
+        raise InputError("stage 0: the mask marks nothing. Check it and its label.")
+    store.warn([f"stage {index}: the mask marks nothing here, so no object counts."])
 
-    def _gate(self, index: int, given: GateOutput) -> GateOutput:
-        plan, after = self.preflight.plans[index : index + 2]
-        journal = self.claim.journal.part(f"stage-{index}")
-        self.progress.start(f"stage {index} (level {plan.stage.level_index})")
-        if ended := journal.read_end(after.tiling, self.preflight.plans[-1].tiling):
-            end, handover = ended
-            verify(self.pool, plan, (BlockDigest(*block) for block in end["witnesses"]), str(self.claim.folder))
-            self._write_mask(plan, {Reason.FLAGGED: given.flagged})
-            self._ends.append(end)
-            self._earlier_seconds += end["seconds"]
-            self.progress.finish("finished earlier")
-            return handover
-        scanned, tree = self._objects(index, journal, given)
-        if not tree.objects and index in self.pool.session.cascade.restricting:
-            # Within a region, or under another gate, a mask may rightly mark nothing.
-            if index == 0 and self.region is None:
-                raise InputError("stage 0: the mask marks nothing. Check it and its label.")
-            self.preflight.tell(f"stage {index}: the mask marks nothing here, so no object counts.")
-        flagged, dropped = tree.flag(after)
-        # Objects dropped for their size are the nearest misses of all.
-        groups = np.fromiter(dropped.bits, np.int64)
-        small = dropped.only(groups[np.argsort(shuffled(groups))[:_DROPPED_GROUPS]].tolist()).ids()
-        near = np.concatenate([small[np.argsort(shuffled(small))], np.setdiff1d(scanned.hints.near, small, True)])
-        filled = BlockSet.of(after.tiling, scanned.hints.accepted())
-        last, within = self.preflight.plans[-1], given.within
-        is_last_gate = after.stage.index == last.stage.index
-        # A mask that comes after another kind of gate was not read everywhere, so its blocks are not known.
-        if set(range(index + 1)) <= set(self.pool.session.cascade.restricting):
-            under = flagged if is_last_gate else tree.flag(last)[0]
-            within = under if within is None else under & within
-        if within is not None and is_last_gate:
-            flagged &= within
-        handover = GateOutput(flagged, filled & flagged, near, within)
-        self._write_mask(plan, {Reason.FLAGGED: given.flagged})
-        journal.write_end(self._end(scanned, tree, {}), handover)
-        return handover
 
-    def _last(self, given: GateOutput) -> dict[str, Any] | None:
-        """Run the last stage and write its results. Gives the audit's figures."""
-        index, journal = len(self._ends), last_journal(self.claim)
-        self.progress.start(f"stage {index} (level {self.preflight.stages[index].level_index})")
-        scanned, tree = self._objects(index, journal, given)
-        tree.write()
-        filled, beyond = scanned.filled, scanned.examined - given.flagged
-        blocks = {
-            Reason.FLAGGED: given.flagged - filled,
-            Reason.FOLLOWED: beyond - scanned.sampled,
-            Reason.SAMPLED: beyond & scanned.sampled,
-            Reason.ACCEPTED: filled,
-        }
-        self._end(scanned, tree, blocks)
-        coverage = Coverage(blocks, given.near, tree.objects, tree.crowding, given.within)
-        share = self.pool.session.cascade.audit_share
-        if index:
-            coverage.write(self.claim.folder)
-        audit = Audit(self.pool, scanned.plan, self.claim, coverage, share, self.progress) if share else None
-        if audit is not None:
-            audit.run(self.max_blocks)
-        self.pool.release_gpus()
-        if audit is None:
-            self._write_mask(scanned.plan, blocks)
-            return None
-        return audit.write()
+def _under_masks(
+    plan: Plan, index: int, tree: MergeTree, flagged: BlockSet, before: BlockSet | None
+) -> BlockSet | None:
+    """The last stage's blocks under the masks that the cascade begins with, up to gate `index`."""
+    # A mask that comes after another kind of gate was not read everywhere, so its blocks are not known.
+    if not all(gate.stage.detector.restricts for gate in plan.gates[: index + 1]):
+        return before
+    if index == len(plan.gates) - 1:
+        under = flagged
+    else:
+        under, _ = tree.flag(plan.last)
+    return under if before is None else under & before
 
-    def _objects(self, index: int, journal: Journal, given: GateOutput) -> tuple[StageScan, MergeTree]:
-        scanned = self._scan(index, journal, given)
-        self._earlier_seconds += scanned.earlier_seconds
-        self.claim.confirm()
-        return scanned, MergeTree(self.pool, scanned, self.claim)
 
-    def _scan(self, index: int, journal: Journal, given: GateOutput) -> StageScan:
-        def scan(plan: StagePlan) -> StageScan:
-            plan = plan if plan.is_gate else plan.around(given.within)
-            limit = None if plan.is_gate and index == 0 else self.max_blocks
-            scanned = StageScan(self.pool, plan, journal, given.flagged, filled=given.filled, max_blocks=limit)
-            if scanned.resume() and (plan.is_gate or not self.is_checked):
-                verify(self.pool, plan, scanned.witnesses, str(self.claim.folder))
-            scanned.filled -= scanned.sampled
-            scanned.run(self.progress)
-            return scanned
+def _near_misses(dropped: BlockSet, near_threshold: Ints) -> Ints:
+    """The skipped blocks that came closest to being flagged. Those of objects dropped for their size come first."""
+    groups = np.fromiter(dropped.bits, np.int64)
+    chosen = groups[np.argsort(shuffled(groups))[:_DROPPED_GROUPS]]
+    too_small = dropped.only(chosen.tolist()).ids()
+    others = np.setdiff1d(near_threshold, too_small, assume_unique=True)
+    return np.concatenate([too_small[np.argsort(shuffled(too_small))], others])
 
-        return scan_until_settled(self.preflight, index, scan, self._save_findings)
 
-    def _end(self, scanned: StageScan, tree: MergeTree, blocks: dict[Reason, BlockSet]) -> dict[str, Any]:
-        """Note a finished stage's figures."""
-        reasons = (Reason.FOLLOWED, Reason.SAMPLED, Reason.ACCEPTED)
-        run = len(scanned.examined) - len(scanned.filled)
-        finding = self.preflight.findings[scanned.plan.stage.index]
-        end = {
-            "blocks_run": run,
-            **{f"blocks_{reason.name.lower()}": len(blocks.get(reason, ())) for reason in reasons},
-            "objects": tree.objects,
-            "seam_error": finding.seam_error,
-            "stated_grid": finding.stated_grid,
-            "seconds": round(scanned.seconds, 3),
-            "worker_seconds": round(scanned.detector_seconds, 3),
-            "witnesses": scanned.witnesses,
-        }
-        self._ends.append(end)
-        total = scanned.plan.tiling.blocks.count
-        self.progress.finish(f"{run:,} of {total:,} blocks, {tree.objects:,} objects, {scanned.seconds:.1f} s")
-        return end
-
-    def _write_mask(self, plan: StagePlan, blocks: dict[Reason, BlockSet]) -> None:
-        write_mask(self.claim.folder, self.pool.session.image, plan, blocks)
-
-    def _save_findings(self) -> None:
-        self.claim.folder.write_json(self.claim.journal.path("findings.json"), self.preflight.saved())
+def _finish_stage(store: RunStore, scan: StageScan, tree: MergeTree, blocks: dict[Reason, BlockSet]) -> FinishedStage:
+    probed = store.probes[scan.plan.stage.index]
+    blocks_run = len(scan.examined) - len(scan.filled)
+    counts: StageCounts = {
+        "blocks_run": blocks_run,
+        "blocks_followed": len(blocks.get(Reason.FOLLOWED, ())),
+        "blocks_sampled": len(blocks.get(Reason.SAMPLED, ())),
+        "blocks_accepted": len(blocks.get(Reason.ACCEPTED, ())),
+        "objects": tree.objects,
+        "seam_error": probed.seam_error,
+        "stated_grid": probed.stated_grid,
+        "seconds": round(scan.seconds, 3),
+        "worker_seconds": round(scan.detector_seconds, 3),
+    }
+    store.stages.append(FinishedStage(counts, scan.witnesses))
+    total = scan.plan.tiling.blocks.count
+    store.progress.finish(f"{blocks_run:,} of {total:,} blocks, {tree.objects:,} objects, {scan.seconds:.1f} s")
+    return store.stages[-1]

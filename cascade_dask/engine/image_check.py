@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING
 
-from cascade_dask.engine.journal import DAMAGE
+from cascade_dask.engine.journal import DAMAGE, Journal
 from cascade_dask.engine.read_log import ReadLog
-from cascade_dask.engine.session import Session
 from cascade_dask.errors import InputError
+from cascade_dask.executor.base import Executor
+from cascade_dask.image import Image
 from cascade_dask.image.checksums import checksum
 from cascade_dask.image.stamp import Stamp
 from cascade_dask.progress import Progress
@@ -20,9 +20,6 @@ from cascade_dask.results import names
 from cascade_dask.results.claim import Claim
 from cascade_dask.retry import retried
 from cascade_dask.storage.folder import Folder
-
-if TYPE_CHECKING:
-    from cascade_dask.executor.dask_executor import Pool
 
 _RECORDS_PER_PART = 256
 _TASKS_PER_SLOT = 4
@@ -33,11 +30,12 @@ _REMEDY = "Give a new folder, or overwrite (--overwrite) to replace it."
 class ImageCheck:
     """Keeps one attempt at a run from mixing the voxels of two images, or from answering for another one."""
 
-    def __init__(self, pool: Pool, claim: Claim, progress: Progress) -> None:
-        self.pool = pool
+    def __init__(self, executor: Executor, image: Image, claim: Claim, progress: Progress) -> None:
+        self.executor = executor
+        self.image = image
         self.claim = claim
         self.progress = progress
-        self.stamp = Stamp.of(pool.session.image)
+        self.stamp = Stamp.of(image)
 
     def require_same(self) -> None:
         """Before an earlier attempt's work is used: refuse if the image is no longer what that attempt read."""
@@ -45,7 +43,7 @@ class ImageCheck:
             return
         folder = self.claim.folder
         saved = folder.read_json(_STAMP)
-        records = self.claim.journal.all_records()
+        records = Journal.of(self.claim).all_records()
         if saved is None and not records and names.SUMMARY not in folder.names():
             return  # It was stopped before it read anything.
         if saved is None:
@@ -70,10 +68,10 @@ class ImageCheck:
 
     def finish(self) -> None:
         """Before the journal goes: keep its checksums, and fail if the image changed under this attempt."""
-        records = self.claim.journal.all_records()
-        now = Stamp.of(self.pool.session.image)
+        records = Journal.of(self.claim).all_records()
+        now = Stamp.of(self.image)
         if now.digest != self.stamp.digest:
-            self.pool.reopen()
+            self.executor.send_again(self.image)
             self._compare([*self._parts(), *records])
             self.stamp = now
         batches = [records[i : i + _RECORDS_PER_PART] for i in range(0, len(records), _RECORDS_PER_PART)]
@@ -81,7 +79,7 @@ class ImageCheck:
             (self.claim, batch, f"{names.CHECKSUMS}/part-{self.claim.token}-{number}.npz")
             for number, batch in enumerate(batches)
         ]
-        self.pool.map(keep_checksums, calls)
+        self.executor.map(keep_checksums, calls)
         self._save(len(self._parts()))
 
     def _parts(self) -> list[str]:
@@ -95,15 +93,15 @@ class ImageCheck:
         if not files:
             return
         self.progress.start("checking the image")
-        wanted = _TASKS_PER_SLOT * max(self.pool.slots(), 1)
+        wanted = _TASKS_PER_SLOT * max(self.executor.slots(), 1)
         per_task = min(math.ceil(len(files) / wanted), _RECORDS_PER_PART)
         shares = math.ceil(wanted / len(files))
         calls = [
-            (self.claim.folder, files[first : first + per_task], share, shares)
+            (self.image, self.claim.folder, files[first : first + per_task], share, shares)
             for first in range(0, len(files), per_task)
             for share in range(shares)
         ]
-        self.pool.map(compare_checksums, calls, doing="reading again what the run has read")
+        self.executor.map(compare_checksums, calls, doing="reading again what the run has read")
         self.progress.finish("its voxels are those that the run read")
 
 
@@ -117,15 +115,15 @@ def _read_log(folder: Folder, name: str) -> ReadLog:
         raise InputError(f"{folder}/{name} is damaged. The result still opens. {_REMEDY}") from None
 
 
-def keep_checksums(session: Session, claim: Claim, records: list[str], name: str) -> None:
+def keep_checksums(claim: Claim, records: list[str], name: str) -> None:
     log = ReadLog.join(_read_log(claim.folder, record) for record in records)
     claim.confirm()
     claim.folder.write_arrays(name, log.arrays(), durable=True)
 
 
-def compare_checksums(session: Session, folder: Folder, files: list[str], share: int, shares: int) -> None:
+def compare_checksums(image: Image, folder: Folder, files: list[str], share: int, shares: int) -> None:
     """Repeat one of `shares` equal parts of the reads that `files` hold."""
-    image, log = session.image, ReadLog.join(_read_log(folder, name) for name in files)
+    log = ReadLog.join(_read_log(folder, name) for name in files)
     for voxels, box, expected in itertools.islice(log, len(log) * share // shares, len(log) * (share + 1) // shares):
         source = image.source(voxels.level, voxels.downsample, voxels.step)
         where = f"{box.describe(image.axes)} of level {voxels.level}"

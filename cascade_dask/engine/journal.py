@@ -20,6 +20,8 @@ from cascade_dask.engine.run_pages import PageWriter, read_pages
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet, Tiling
 from cascade_dask.objects import Runs
+from cascade_dask.results.claim import Claim
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder, to_json
 
 _RECORD = re.compile(r"[\w-]+\.\d{20}-[0-9a-f]{8}\.npz")
@@ -79,6 +81,15 @@ class Journal:
 
     folder: Folder
     name: str
+
+    @classmethod
+    def of(cls, claim: Claim) -> Journal:
+        """A run's journal. It is named for the run, so that late tasks of an overwritten run cannot add to it."""
+        return cls(claim.folder, f"{names.JOURNAL}/{claim.run_id}")
+
+    def last_stage(self) -> Journal:
+        """Where the last stage's records go, whatever gates calibration comes to put before it."""
+        return self.part("last")
 
     def part(self, name: str) -> Journal:
         return Journal(self.folder, self.path(name))

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cascade_dask import units, validation
 from cascade_dask.cascade import Cascade, Stage
 from cascade_dask.detectors.base import InputSpec
 from cascade_dask.engine.groups import blocks_per_group, thinned
-from cascade_dask.engine.stages import ResolvedStage, in_stage
+from cascade_dask.engine.stages import ResolvedStage
 from cascade_dask.engine.window import ReadWindow
-from cascade_dask.errors import InputError
-from cascade_dask.geometry import Box, Grid, Ints, Shape, map_bounds, map_box
+from cascade_dask.errors import InputError, in_stage
+from cascade_dask.geometry import Box, Grid, Ints, Level, Shape, map_bounds, map_box
 from cascade_dask.geometry.blocks import BlockSet, Tiling
 from cascade_dask.image import Image
 
@@ -27,11 +28,12 @@ _LONGEST_SIDE = {1: 2**20, 2: 2048, 3: 256}
 
 @dataclass(frozen=True)
 class StagePlan:
-    """All that a task needs to know of its stage, but for the detector and the image.
+    """All that a task needs to know of its stage.
 
     `area` is the box of this level that is asked about, or None for all of it. `follows` says whether objects can
     reach skipped blocks and are then followed; a box is whole as its block reports it. The last gate scores the
     blocks of `watched_stage` for `Hints`. If it `compares_faces`, neighbouring blocks must agree where they meet.
+    The last stage reports only the objects that touch all of its `masks`, which are at its own level.
     """
 
     stage: ResolvedStage
@@ -43,6 +45,11 @@ class StagePlan:
     follows: bool
     watched_stage: StagePlan | None
     compares_faces: bool = False
+    masks: tuple[ResolvedStage, ...] = ()
+
+    @property
+    def image(self) -> Image:
+        return self.stage.image
 
     @property
     def has_seams(self) -> bool:
@@ -105,11 +112,24 @@ def lay_out(
             follows = not (plans or by_chunk or bound.finds_boxes) and (bound.index > 0 or area is not None)
             watched_stage = plans[0] if len(plans) == 1 and (cascade.audit_share or bound.accept is not None) else None
             compares = bound.index in compared
+            masks = () if plans else tuple(_moved(stages[index], bound.level) for index in cascade.restricting)
             plans.insert(
-                0, StagePlan(bound, window, tiling, area, bool(plans), by_chunk, follows, watched_stage, compares)
+                0,
+                StagePlan(bound, window, tiling, area, bool(plans), by_chunk, follows, watched_stage, compares, masks),
             )
             area, level = area and plans[0].region_blocks.scale(block), bound.level
     return plans
+
+
+def _moved(mask: ResolvedStage, level: Level) -> ResolvedStage:
+    """A mask's stage, moved to `level`. The default margin is there for a gate's coarseness, so it goes."""
+    voxel_size = level.voxel_size or [None] * len(level.shape)
+    margin = []
+    for axis, size in enumerate(validation.per_axis("margin", mask.settings.margin or 0, mask.image.axes, 0)):
+        if not isinstance(size, str):
+            size = size * mask.level.factors[axis] / level.factors[axis]
+        margin.append(math.ceil(units.in_voxels("margin", size, voxel_size[axis]) - 1e-9))
+    return dataclasses.replace(mask, level=level, margin=tuple(margin))
 
 
 def first_mask(plan: StagePlan) -> BlockSet:

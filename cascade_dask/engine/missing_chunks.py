@@ -16,7 +16,6 @@ from cascade_dask.detectors.base import Scorer
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.probe.measure_halo import whole_scores
 from cascade_dask.engine.reading import Slab
-from cascade_dask.engine.session import Session
 from cascade_dask.errors import RunError
 from cascade_dask.geometry import Box, Grid, Level, map_bounds, map_box, reduce_spans
 from cascade_dask.image import Array, reduce
@@ -41,14 +40,14 @@ _COMPARED_SIDE = 32
 class AbsentChunks:
     """Checks the absent chunks of one stage, slab by slab. `index` is the stored level that the stage reads."""
 
-    def __init__(self, session: Session, plan: StagePlan, scorer: Scorer) -> None:
-        self.image = session.image
+    def __init__(self, plan: StagePlan, scorer: Scorer) -> None:
+        self.image = plan.image
         self.plan = plan
         self.scorer = scorer
         self.index = min(plan.stage.level_index, len(self.image) - 1)
         self.level = self.image.levels[self.index]
         self.source = self.image.sources[self.index]
-        self._is_needed = len(self.image) > 1 and session.cascade.stages[plan.stage.index].model.reads_voxels
+        self._is_needed = len(self.image) > 1 and plan.stage.detector.reads_voxels
         self._passed: set[tuple[int, int]] = set()
 
     def check(self, slab: Slab) -> None:

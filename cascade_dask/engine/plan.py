@@ -1,59 +1,93 @@
-"""Settles each stage's halo, alignment and blocks, and tries its detector, before any long work."""
+"""The plan of a run: each stage's level, halo and blocks. What `plan` shows is what `run` runs."""
 
 from __future__ import annotations
 
 import dataclasses
-import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.probe.result import ProbeResult, plans_of
+from cascade_dask.cascade import Cascade
+from cascade_dask.engine.layout import StagePlan, lay_out, whole_block
+from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.probe.trial import probe, try_block
 from cascade_dask.engine.stages import resolve_stages
-from cascade_dask.errors import CascadeWarning
+from cascade_dask.errors import in_stage
+from cascade_dask.executor.base import Executor
 from cascade_dask.geometry import Box
-
-if TYPE_CHECKING:
-    from cascade_dask.executor.dask_executor import Pool
+from cascade_dask.image import Image
 
 
-class Preflight:
-    """The plans of the pool's cascade. Stages without a finding in `known`, by index, are probed."""
+@dataclass(frozen=True)
+class Plan:
+    """A cascade, laid out on an image.
 
-    def __init__(self, pool: Pool, region: Box | None, known: dict[int, ProbeResult] | None = None) -> None:
-        self.cascade, self.image, self.region = pool.session.cascade, pool.session.image, region
-        self.stages = resolve_stages(self.cascade, self.image)
-        self.warnings: list[str] = []
-        known = known or {}
-        # A GPU that has to be queued for is not asked for just to try its detector.
-        on_cpu = pool.gpus_on_request and pool.session.device == "auto"
-        gpu = [stage.model.uses_gpu and not on_cpu for stage in self.cascade.stages]
-        self.findings = [
-            known.get(stage.index) or pool.call(probe, stage, self.stages[0], region, gpu=gpu[stage.index])
-            for stage in self.stages
-        ]
-        for plan, finding in zip(self.plans, self.findings, strict=True):
-            if (finding.untried or finding.suspect_threshold) and plan.stage.index not in known:
-                pool.call(try_block, plan, gpu=gpu[plan.stage.index])
+    Attributes:
+        region: The box of level 0 that is asked about, or None for the whole image.
+        probes: What the tests of each stage's detector have shown. The stages follow from these.
+    """
+
+    cascade: Cascade
+    image: Image
+    region: Box | None
+    probes: tuple[ProbeResult, ...]
+    stages: tuple[StagePlan, ...]
 
     @classmethod
-    def restored(cls, pool: Pool, region: Box | None, saved: list[dict[str, Any]]) -> Preflight:
-        return cls(pool, region, dict(enumerate(map(ProbeResult.restored, saved))))
+    def from_probes(cls, cascade: Cascade, image: Image, region: Box | None, probes: Sequence[ProbeResult]) -> Plan:
+        """Raises InputError if a stage must run as one block, and is too large for that."""
+        stages = []
+        for stage, probed in zip(resolve_stages(cascade, image), probes, strict=True):
+            if probed.runs_whole:
+                with in_stage(stage.index):
+                    stage = dataclasses.replace(stage, block=whole_block(stage, probed.input_spec, probed.largest_call))
+            stages.append(stage)
+        compared = {index for index, probed in enumerate(probes) if probed.has_spare_halo}
+        laid_out = lay_out(cascade, image, stages, [probed.input_spec for probed in probes], region, compared)
+        return cls(cascade, image, region, tuple(probes), tuple(laid_out))
 
     @property
-    def plans(self) -> list[StagePlan]:
-        return plans_of(self.cascade, self.image, self.stages, self.findings, self.region)
+    def gates(self) -> tuple[StagePlan, ...]:
+        return self.stages[:-1]
 
-    def saved(self) -> list[dict[str, Any]]:
-        return [dataclasses.asdict(finding) for finding in self.findings]
+    @property
+    def last(self) -> StagePlan:
+        return self.stages[-1]
 
-    def warn(self) -> None:
-        """Tell the user what has not been told yet."""
-        for index, finding in enumerate(self.findings):
-            for text in finding.warnings(index):
-                self.tell(text)
+    def with_probes(self, probes: Sequence[ProbeResult]) -> Plan:
+        """The plan that follows from other test results."""
+        if tuple(probes) == self.probes:
+            return self
+        return Plan.from_probes(self.cascade, self.image, self.region, probes)
 
-    def tell(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.append(text)
-            warnings.warn(text, CascadeWarning, stacklevel=3)
+    def warnings(self) -> list[str]:
+        """What the user should know of the stages' tests."""
+        return [text for index, probed in enumerate(self.probes) for text in probed.warnings(index)]
+
+
+def resolve(
+    cascade: Cascade,
+    image: Image,
+    region: Box | None,
+    executor: Executor,
+    known: Mapping[int, ProbeResult] | None = None,
+) -> Plan:
+    """Test each stage's detector, and lay the stages out. A detector that can never work fails here.
+
+    Stages whose index is in `known` are not tested again.
+    """
+    known = known or {}
+    stages = resolve_stages(cascade, image)
+    # A GPU that has to be queued for is not asked for just to try its detector.
+    may_use_gpu = not (executor.gpus_on_request and executor.device == "auto")
+    probes = []
+    for stage in stages:
+        if stage.index in known:
+            probes.append(known[stage.index])
+        else:
+            gpu = stage.detector.uses_gpu and may_use_gpu
+            probes.append(executor.call(probe, stage, stages[0], region, len(stages) == 1, gpu=gpu))
+    plan = Plan.from_probes(cascade, image, region, probes)
+    for stage_plan, probed in zip(plan.stages, probes, strict=True):
+        if (probed.untried or probed.suspect_threshold) and stage_plan.stage.index not in known:
+            executor.call(try_block, stage_plan, gpu=stage_plan.stage.detector.uses_gpu and may_use_gpu)
+    return plan

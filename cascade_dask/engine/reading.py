@@ -11,7 +11,6 @@ import numpy as np
 
 from cascade_dask.detectors.base import Patch
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.session import Session
 from cascade_dask.engine.window import padded
 from cascade_dask.geometry import Box, Ints
 from cascade_dask.image import Array
@@ -40,10 +39,10 @@ class BlockInput(NamedTuple):
 
 
 class Reader:
-    def __init__(self, session: Session, plan: StagePlan) -> None:
-        self.plan, self.image = plan, session.image
-        self.source = LoggedSource(session.source(plan.stage))
-        self.reads_voxels = session.cascade.stages[plan.stage.index].model.reads_voxels
+    def __init__(self, plan: StagePlan) -> None:
+        self.plan, self.image = plan, plan.image
+        self.source = LoggedSource(plan.stage.source)
+        self.reads_voxels = plan.stage.detector.reads_voxels
         self.grid = plan.tiling.blocks
 
     def where(self, block: int) -> str:

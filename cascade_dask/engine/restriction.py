@@ -2,51 +2,38 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
-import math
 
 import numpy as np
 
-from cascade_dask import units, validation
 from cascade_dask.detectors.base import Patch
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.session import Session
-from cascade_dask.engine.stages import ResolvedStage, resolve_stages
-from cascade_dask.geometry import Box, Ints, Level, by_value, reduce_spans
+from cascade_dask.engine.scorers import loaded_scorer
+from cascade_dask.engine.stages import ResolvedStage
+from cascade_dask.geometry import Box, Ints, by_value, reduce_spans
 from cascade_dask.image import Array
 from cascade_dask.retry import retried
 
 
-def wanted(session: Session, plan: StagePlan, lo: Ints, hi: Ints) -> Array:
+def wanted(plan: StagePlan, lo: Ints, hi: Ints) -> Array:
     """Whether each box of the last stage's voxels has a voxel in what the user asks about."""
     lo, hi = np.maximum(lo, plan.extent.lo), np.minimum(hi, plan.extent.hi)
     found, grid = np.asarray((lo < hi).all(axis=1)), plan.tiling.blocks
-    if masks := [_at(session, index, plan.stage.level) for index in session.cascade.restricting]:
+    if plan.masks:
         rows = np.flatnonzero(found)
         for _, members in by_value(grid.ids(lo[rows] // grid.cell)):
             near = rows[members]
             box = Box.between(lo[near].min(axis=0), hi[near].max(axis=0))
-            inside = functools.reduce(np.logical_and, (_masked(session, mask, box) for mask in masks))
+            inside = functools.reduce(np.logical_and, (_masked(mask, box) for mask in plan.masks))
             found[near] = _any_within(inside, lo[near] - box.lo, hi[near] - box.lo)
     return found
 
 
-def _at(session: Session, index: int, level: Level) -> ResolvedStage:
-    """A mask's stage, moved to `level`. The default margin is there for a gate's coarseness, so it goes."""
-    gate, given = resolve_stages(session.cascade, session.image)[index], session.cascade.stages[index].margin
-    margin, voxel = [], level.voxel_size or [None] * len(level.shape)
-    for axis, size in enumerate(validation.per_axis("margin", given or 0, session.image.axes, 0)):
-        size = size if isinstance(size, str) else size * gate.level.factors[axis] / level.factors[axis]
-        margin.append(math.ceil(units.in_voxels("margin", size, voxel[axis]) - 1e-9))
-    return dataclasses.replace(gate, level=level, margin=tuple(margin))
-
-
-def _masked(session: Session, mask: ResolvedStage, box: Box) -> Array:
+def _masked(mask: ResolvedStage, box: Box) -> Array:
     wide = box.grow(mask.margin).intersect(Box.of(mask.level.shape))
     patch = Patch(np.broadcast_to(0, (1, *wide.shape)), wide, mask.level.shape)
-    with session.scorer(mask) as scorer:
+    with loaded_scorer(mask) as scorer:
         inside = retried(lambda: next(scorer.scores([patch], None)), lambda: f"stage {mask.index}: reading failed")
     assert inside is not None
     for axis in np.flatnonzero(mask.margin).tolist():

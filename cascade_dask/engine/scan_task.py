@@ -14,7 +14,7 @@ from cascade_dask.engine.journal import Journal, ScanResult, record_name
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.read_log import ReadLog
 from cascade_dask.engine.run_pages import PageWriter
-from cascade_dask.engine.session import Session
+from cascade_dask.engine.scorers import loaded_scorer
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.objects import Runs, components
@@ -24,7 +24,6 @@ _VISITED_VOXELS = 2**21
 
 
 def scan(
-    session: Session,
     plan: StagePlan,
     journal: Journal,
     batch: BlockBatch,
@@ -38,9 +37,9 @@ def scan(
     Those of the job's blocks that are in `filled` become foreground. `label` begins the record's name.
     """
     tiling = plan.tiling
-    with session.scorer(plan.stage) as scorer:
+    with loaded_scorer(plan.stage) as scorer:
         started = time.perf_counter()
-        detection = detection_for(session, plan, scorer)
+        detection = detection_for(plan, scorer)
         leads = _Leads(plan, batch.by_seeds)
         claimed = BlockSet(tiling, {part.group: part.claimed for part in batch.parts if part.claimed is not None})
         blocks = BlockSet(tiling, {part.group: part.bits for part in batch.parts})

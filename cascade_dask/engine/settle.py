@@ -1,6 +1,7 @@
 """Scans a stage, and again if its real objects show that the halo was too small."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -8,11 +9,14 @@ import numpy as np
 from cascade_dask.engine.faces import blocks_at
 from cascade_dask.engine.hints import shuffled
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.plan import Preflight
+from cascade_dask.engine.plan import Plan
 from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.probe.retest import retest
 from cascade_dask.engine.stage_scan import StageScan
+from cascade_dask.engine.store import RunStore
 from cascade_dask.geometry import Box, Ints
+
+logger = logging.getLogger(__name__)
 
 _DISPUTES_TRIED = 16
 
@@ -21,31 +25,31 @@ class BlocksChanged(Exception):
     """A stage needs other blocks than were planned. What all stages have done is void, and the run starts again."""
 
 
-def scan_until_settled(
-    preflight: Preflight, index: int, scan: Callable[[StagePlan], StageScan], save_findings: Callable[[], None]
-) -> StageScan:
+def scan_until_settled(store: RunStore, plan: Plan, index: int, scan: Callable[[StagePlan], StageScan]) -> StageScan:
     """The scan of stage `index` whose halo holds. `scan` runs a plan's blocks, or resumes them.
 
     Each further round has a longer halo, and past a limit the stage runs as one block or is refused.
     """
+    stage_plan = plan.stages[index]
     while True:
-        plan = preflight.plans[index]
-        scanned = scan(plan)
-        preflight.findings[index] = _retested(preflight, scanned)
-        settled = preflight.plans[index]
-        preflight.warn()
-        if settled.tiling != plan.tiling:
+        scanned = scan(stage_plan)
+        store.probes[index] = _retested(store.probes[index], scanned)
+        settled_plan = plan.with_probes(store.probes)
+        store.warn(settled_plan.warnings())
+        settled = settled_plan.stages[index]
+        if settled.tiling != stage_plan.tiling:
             raise BlocksChanged
-        if settled.window == plan.window:
+        if settled.window == stage_plan.window:
             return scanned
-        scanned.journal.folder.remove(scanned.journal.name)
-        save_findings()
+        logger.info("stage %d needs a halo of %s for its real objects, and runs again", index, settled.window.halo)
+        store.folder.remove(scanned.journal.name)
+        store.save_probes()
+        stage_plan = settled
 
 
-def _retested(preflight: Preflight, scanned: StageScan) -> ProbeResult:
+def _retested(finding: ProbeResult, scanned: StageScan) -> ProbeResult:
     plan, fullest = scanned.plan, scanned.most_foreground
-    finding = preflight.findings[plan.stage.index]
-    is_function = preflight.cascade.stages[plan.stage.index].model.reach_varies
+    is_function = plan.stage.detector.reach_varies
     if not (is_function or finding.doubtful or finding.is_global):
         return finding
     if not plan.has_seams:
@@ -59,7 +63,7 @@ def _retested(preflight: Preflight, scanned: StageScan) -> ProbeResult:
     if finding.doubtful and fullest.voxels:
         pairs = np.concatenate([pairs, _ran(scanned, _around(plan, fullest.block))])
     work = len(scanned.examined) * Box.of(plan.tiling.blocks.cell).size
-    return scanned.pool.call(retest, plan, finding, fullest, pairs, work, gpu=scanned.gpu)
+    return scanned.executor.call(retest, plan, finding, fullest, pairs, work, gpu=scanned.gpu)
 
 
 def _disputed(scanned: StageScan) -> Ints:

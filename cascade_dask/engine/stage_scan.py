@@ -8,7 +8,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,14 +17,12 @@ from cascade_dask.engine.hints import Hints
 from cascade_dask.engine.journal import BlockDigest, Journal, ScanResult
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.scan_task import scan
-from cascade_dask.engine.session import Session, Task
+from cascade_dask.engine.scorers import loaded_scorer
 from cascade_dask.errors import InputError, RunError
+from cascade_dask.executor.base import Executor, Task
 from cascade_dask.geometry import Box
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.progress import Progress
-
-if TYPE_CHECKING:
-    from cascade_dask.executor.dask_executor import Pool
 
 _WITNESSES = 3
 _HINTS_HELD = 64
@@ -58,7 +55,7 @@ class StageScan:
 
     def __init__(
         self,
-        pool: Pool,
+        executor: Executor,
         plan: StagePlan,
         journal: Journal,
         flagged: BlockSet,
@@ -68,9 +65,9 @@ class StageScan:
         max_blocks: int | None = None,
         follows: bool = True,
     ) -> None:
-        self.pool, self.plan, self.journal, self.max_blocks = pool, plan, journal, max_blocks
+        self.executor, self.plan, self.journal, self.max_blocks = executor, plan, journal, max_blocks
         self.filled, self.apart_from = filled or BlockSet(plan.tiling), apart_from or BlockSet(plan.tiling)
-        self.gpu = pool.session.cascade.stages[plan.stage.index].model.uses_gpu
+        self.gpu = plan.stage.detector.uses_gpu
         self.frontier = Frontier(plan, flagged, plan.follows and follows, apart_from)
         self.found: dict[int, Found] = defaultdict(Found)
         self.sampled = BlockSet(plan.tiling)
@@ -105,7 +102,7 @@ class StageScan:
         """Take in the journal's records, or those with one label. The result says whether there were any."""
         records = self.journal.records(label)
         batches = (records[i : i + _RECORDS_PER_TASK] for i in range(0, len(records), _RECORDS_PER_TASK))
-        for reports in self.pool.map(read_reports, ((self.plan, self.journal, batch) for batch in batches)):
+        for reports in self.executor.map(read_reports, ((self.plan, self.journal, batch) for batch in batches)):
             for report in reports:
                 # A task that ran twice left two records, and a block must count once.
                 if not report.outcome.ran & self.examined:
@@ -126,14 +123,14 @@ class StageScan:
             self._label = f"{label}-{ring}"
             self.frontier.add(blocks)
             if self.resume(self._label) and not ring:
-                verify(self.pool, self.plan, self.witnesses, str(self.journal.folder))
+                verify(self.executor, self.plan, self.witnesses, str(self.journal.folder))
             self.run(progress)
             blocks, self.frontier.beyond = self.frontier.beyond, BlockSet(self.plan.tiling)
 
     def run(self, progress: Progress) -> None:
         frontier = self.frontier
         progress.update(frontier.finished, frontier.total)
-        for task, report in self.pool.stream(self._next_task, self.gpu):
+        for task, report in self.executor.stream(self._next_task, self.gpu):
             batch = task.args[2]
             self._add(report, batch)
             each = report.seconds / max(len(report.outcome.ran), len(batch))
@@ -148,9 +145,9 @@ class StageScan:
                 f"stage {self.plan.stage.index} needs at least {needed:,} blocks, and max_blocks (--max-blocks) is "
                 f"{self.max_blocks:,}. Check the thresholds, or raise the limit and run again to resume."
             )
-        slots = max(self.pool.slots(self.gpu), 1)
+        slots = max(self.executor.slots(self.gpu), 1)
         # A job waits for its first read, which from a server takes tens of milliseconds.
-        least_s = _SHORTEST_REMOTE_JOB_S if "://" in self.pool.session.image.location else _SHORTEST_JOB_S
+        least_s = _SHORTEST_REMOTE_JOB_S if "://" in self.plan.image.location else _SHORTEST_JOB_S
         wanted_s = min(max(least_s, _DRIVER_S_PER_JOB * slots, _SHARE_AT_RISK * self.seconds), _LONGEST_JOB_S)
         limit = 1
         if self._block_s is not None:
@@ -186,35 +183,37 @@ class StageScan:
         ids = [tiling.ids(part.group, part.bits) for part in batch.parts]
         ids.append(np.array([visit.block for visit in batch.visits], np.int64))
         lo, hi = tiling.blocks.bounds(np.concatenate(ids))
-        box = Box.between(lo.min(axis=0), hi.max(axis=0)).describe(self.pool.session.image.axes)
+        box = Box.between(lo.min(axis=0), hi.max(axis=0)).describe(self.plan.image.axes)
         return f"in stage {self.plan.stage.index}, at the block(s) in {box} of level {self.plan.stage.level_index}"
 
 
-def read_reports(session: Session, plan: StagePlan, journal: Journal, records: list[str]) -> list[ScanResult]:
+def read_reports(plan: StagePlan, journal: Journal, records: list[str]) -> list[ScanResult]:
     return [report for record in records if (report := journal.read_report(record, plan.tiling))]
 
 
-def digest_block(session: Session, plan: StagePlan, block: int) -> BlockDigest:
-    with session.scorer(plan.stage) as scorer:
-        detection = detection_for(session, plan, scorer)
+def digest_block(plan: StagePlan, block: int) -> BlockDigest:
+    with loaded_scorer(plan.stage) as scorer:
+        detection = detection_for(plan, scorer)
         detection.runs([np.array([block])])
     assert detection.witness is not None
     return detection.witness
 
 
-def verify(pool: Pool, plan: StagePlan, witnesses: Iterable[BlockDigest], folder: str) -> None:
+def verify(executor: Executor, plan: StagePlan, witnesses: Iterable[BlockDigest], folder: str) -> None:
     """Run finished blocks again. A detector can depend on what its fingerprint does not show, such as a server."""
     witnesses = list(witnesses)
-    gpu = pool.session.cascade.stages[plan.stage.index].model.uses_gpu
+    gpu = plan.stage.detector.uses_gpu
     # Reduced precision on another device moves voxels that lie near the threshold.
     slack = 0.02 if gpu else 1e-5
-    for old, new in zip(witnesses, pool.map(digest_block, [(plan, old.block) for old in witnesses], gpu), strict=True):
+    for old, new in zip(
+        witnesses, executor.map(digest_block, [(plan, old.block) for old in witnesses], gpu), strict=True
+    ):
         flips = 3 if gpu else 0
         same_count = math.isclose(old.voxels, new.voxels, rel_tol=slack, abs_tol=flips)
         means = [witness.score_sum / witness.voxels for witness in (old, new) if witness.voxels]
         same_score = len(means) < 2 or math.isclose(*means, rel_tol=slack)
         if not same_count or not same_score:
-            box = plan.tiling.blocks.box(old.block).describe(pool.session.image.axes)
+            box = plan.tiling.blocks.box(old.block).describe(plan.image.axes)
             raise InputError(
                 f"{folder} holds another run: the detector's output has changed in stage {plan.stage.index}, "
                 f"block {box}. Give a new folder, or overwrite (--overwrite) to replace it."

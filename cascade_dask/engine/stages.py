@@ -1,16 +1,15 @@
 """A stage's settings, checked against an image and counted in its voxels."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cascade_dask import units, validation
 from cascade_dask.cascade import Cascade, Stage
-from cascade_dask.errors import InputError
+from cascade_dask.detectors import Detector
+from cascade_dask.errors import InputError, in_stage
 from cascade_dask.geometry import Level, Shape
-from cascade_dask.image import Image
+from cascade_dask.image import Image, Source
 from cascade_dask.objects import Raster
 from cascade_dask.objects.raster import MAX_VOXELS
 
@@ -22,7 +21,9 @@ _LEAST_DIAMETER = 2
 
 @dataclass(frozen=True)
 class ResolvedStage:
-    """Tuples have an entry for each axis of the image. None is what the user left to be found.
+    """A stage on an image: the user's `settings`, counted in the voxels of its level.
+
+    Tuples have an entry for each axis of the image. None is what the user left to be found.
 
     `split` is the objects' diameter, and 0 on axes that they do not extend along. `same_box` is given for a stage
     of boxes: two blocks' boxes can be one object if their intersection over union is above it. With a `step`, the
@@ -30,6 +31,8 @@ class ResolvedStage:
     """
 
     index: int
+    settings: Stage = field(compare=False, repr=False)
+    image: Image = field(compare=False, repr=False)
     level_index: int
     level: Level
     channels: tuple[int, ...]
@@ -47,17 +50,17 @@ class ResolvedStage:
     step: tuple[float, ...] | None = None
 
     @property
+    def detector(self) -> Detector:
+        return self.settings.model
+
+    @property
+    def source(self) -> Source:
+        """The voxels of the stage's level."""
+        return self.image.source(self.level_index, self.downsample, self.step)
+
+    @property
     def finds_boxes(self) -> bool:
         return self.same_box is not None
-
-
-@contextmanager
-def in_stage(index: int) -> Iterator[None]:
-    """Say which stage an error is about."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"stage {index}: {error}") from None
 
 
 def resolve_stages(cascade: Cascade, image: Image) -> list[ResolvedStage]:
@@ -106,6 +109,8 @@ def _bind(index: int, stage: Stage, image: Image, joined: int, connectivity: int
 
     return ResolvedStage(
         index,
+        stage,
+        image,
         number,
         level,
         image.channel_indices(stage.channel),

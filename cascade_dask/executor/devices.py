@@ -3,7 +3,49 @@
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
+from typing import NamedTuple
+
+from cascade_dask.errors import InputError
+
+
+class Placement(NamedTuple):
+    """Where a task runs: the `device` that the user asked for, and its worker's rank among its host's GPU workers."""
+
+    device: str = "auto"
+    rank: int = 0
+    workers: int = 1
+
+
+_ANYWHERE = Placement()
+_placement = ContextVar("placement", default=_ANYWHERE)
+
+
+@contextmanager
+def placed(placement: Placement) -> Iterator[None]:
+    """The context in which an executor runs a task."""
+    token = _placement.set(placement)
+    try:
+        yield
+    finally:
+        _placement.reset(token)
+
+
+def torch_devices() -> list[str]:
+    """The devices on which the running task may load a network."""
+    device, rank, workers = _placement.get()
+    if device == "cpu":
+        return ["cpu"]
+    import torch
+
+    if torch.cuda.is_available():
+        return [f"cuda:{index}" for index in share(torch.cuda.device_count(), rank, workers)]
+    if device == "cuda":
+        raise InputError('device is "cuda", but torch sees no GPU on the worker. Use "auto" or "cpu".')
+    return ["cpu"]
 
 
 @cache

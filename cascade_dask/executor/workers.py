@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from cascade_dask.engine.session import Session
 from cascade_dask.errors import ClusterError, SetupError
 from cascade_dask.executor import devices
 from cascade_dask.executor.allocator import release_memory
 from cascade_dask.executor.clusters.fleet import Fleet
 from cascade_dask.executor.local import LocalWorkers
+from cascade_dask.executor.options import Workload
 from cascade_dask.executor.worker_checks import check_packages
 
 if TYPE_CHECKING:
@@ -78,9 +78,9 @@ class Local(Workforce):
 class Remote(Workforce):
     """The workers of the user's own scheduler, or of a `fleet` that this run has started."""
 
-    def __init__(self, client: Client, session: Session, fleet: Fleet | None) -> None:
+    def __init__(self, client: Client, workload: Workload, device: str, fleet: Fleet | None) -> None:
         self.client, self.fleet = client, fleet
-        self.needs_torch = session.needs_torch
+        self.needs_torch = workload.needs_torch
         self.gpus_on_request = fleet is not None and fleet.is_mixed
         self.workers: dict[str, Any] = {}
         if fleet is not None:
@@ -95,7 +95,7 @@ class Remote(Workforce):
         if fleet is not None:
             fleet.start(next(iter(fleet.groups)))
         self.look(False)
-        self.places = self._find_gpus(session) if session.wants_gpus else {}
+        self.places = self._find_gpus(device) if workload.wants_gpus(device) else {}
 
     def slots(self, gpu: bool) -> int:
         resource, share = self._resource(gpu)
@@ -167,12 +167,12 @@ class Remote(Workforce):
     def _resource(self, gpu: bool) -> tuple[str, float]:
         return ("GPU", self._share) if gpu else ("CPU", float(self.gpus_on_request))
 
-    def _find_gpus(self, session: Session) -> dict[str, tuple[int, int]]:
+    def _find_gpus(self, device: str) -> dict[str, tuple[int, int]]:
         chosen = [address for address, worker in self.workers.items() if worker["resources"].get("GPU")]
         if not chosen and self.workers and self.fleet is None:
             counts = self.client.run(devices.count_gpus, on_error="ignore")
             chosen = self._with_gpus = [address for address in self.workers if counts.get(address)]
-            if not chosen and session.device == "cuda":
+            if not chosen and device == "cuda":
                 raise SetupError(
                     f'device is "cuda", but none of the {len(self.workers)} workers has a GPU or declares a GPU '
                     'resource. Start one with --resources GPU=1, or use "auto".'

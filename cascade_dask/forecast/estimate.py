@@ -5,31 +5,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import os
 import sys
 import time
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
-from cascade_dask.cascade import Cascade
 from cascade_dask.engine.detect import Detection, detection_for
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.probe.result import plans_of
-from cascade_dask.engine.probe.trial import probe
-from cascade_dask.engine.session import Session
-from cascade_dask.engine.stages import resolve_stages
+from cascade_dask.engine.plan import Plan
+from cascade_dask.engine.scorers import loaded_scorer
 from cascade_dask.errors import InputError
 from cascade_dask.executor import devices
 from cascade_dask.forecast.decoding import Decoding
 from cascade_dask.formatting import duration, html_table
 from cascade_dask.geometry import Ints, Shape
 from cascade_dask.geometry.blocks import BlockSet
-from cascade_dask.image.formats import open_image
-from cascade_dask.image.formats.opening import Opening
-from cascade_dask.image.region import parse_region
-from cascade_dask.image.scratch.levels import decoded_once
 
 GPU_FLOPS = 2e13
 """What a GPU is taken to sustain, where this machine has none to time."""
@@ -67,7 +59,7 @@ class StageForecast:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Forecast:
     """`worker_bytes` estimates one worker's memory."""
 
     axes: tuple[str, ...]
@@ -105,21 +97,12 @@ class Plan:
         return html_table("Plan", *self.table(), self.notes)
 
 
-def plan(
-    cascade: Cascade | str | os.PathLike[str], image: Any, *, region: Any = None, **opening: Unpack[Opening]
-) -> Plan:
-    """Check `cascade` against `image`, and try each stage on a few blocks in this process. Nothing is written."""
-    with decoded_once(open_image(image, **opening)) as opened:
-        return _plan(Session.checked(opened, cascade, "auto"), region)
-
-
-def _plan(session: Session, region: Any) -> Plan:
-    memory, decoding = _Memory(), Decoding(session.image)
-    image, cascade = session.image, session.cascade
-    stages, box = resolve_stages(cascade, image), parse_region(region, image)
-    findings = [probe(session, stage, stages[0], box) for stage in stages]
-    plans = plans_of(cascade, image, stages, findings, box)
-    notes = [text for index, finding in enumerate(findings) for text in finding.warnings(index)]
+def forecast(plan: Plan, memory: MemoryGrowth) -> Forecast:
+    """Try each stage of `plan` on a few blocks in this process. `memory` began before the detectors were loaded."""
+    image, cascade, box, findings, plans = plan.image, plan.cascade, plan.region, plan.probes, plan.stages
+    decoding = Decoding(image)
+    stages = [item.stage for item in plans]
+    notes = plan.warnings()
     notes += [
         f"stage {index}: no halo is enough for the detector, so it runs on the whole level as one block."
         for index, finding in enumerate(findings)
@@ -141,16 +124,16 @@ def _plan(session: Session, region: Any) -> Plan:
     blocks, candidates = float(plans[0].region_blocks.size), _anywhere(plans[0], random)
     for item, after in zip(plans, [*plans[1:], None], strict=True):
         audited = blocks * (1 + cascade.audit_share * (not after))
-        forecast, flagged = _try(session, item, after, candidates, audited, decoding)
-        forecasts.append(forecast)
+        estimate, flagged = _try(item, after, candidates, audited, decoding)
+        forecasts.append(estimate)
         if after is not None and flagged is not None:
             if blocks and not flagged:
-                notes.append(f"stage {item.stage.index} flagged nothing in the {forecast.blocks_tried} block(s) tried.")
-            blocks = min(blocks * len(flagged) / forecast.blocks_tried, after.region_blocks.size)
+                notes.append(f"stage {item.stage.index} flagged nothing in the {estimate.blocks_tried} block(s) tried.")
+            blocks = min(blocks * len(flagged) / estimate.blocks_tried, after.region_blocks.size)
             candidates = random.permutation(flagged.ids()) if flagged else _anywhere(after, random)[:1]
     if any(item.gpu_hours is not None for item in forecasts) and not devices.visible_gpus():
         notes.append(f"This machine has no GPU to time, so GPU hours assume {GPU_FLOPS / 1e12:g} TFLOP/s.")
-    return Plan(image.axes, forecasts, _WORKER_BYTES + memory.grown(), notes)
+    return Forecast(image.axes, forecasts, _WORKER_BYTES + memory.grown(), notes)
 
 
 def _anywhere(plan: StagePlan, random: np.random.Generator) -> Ints:
@@ -161,13 +144,13 @@ def _anywhere(plan: StagePlan, random: np.random.Generator) -> Ints:
 
 
 def _try(
-    session: Session, plan: StagePlan, after: StagePlan | None, candidates: Ints, blocks: float, decoding: Decoding
+    plan: StagePlan, after: StagePlan | None, candidates: Ints, blocks: float, decoding: Decoding
 ) -> tuple[StageForecast, BlockSet | None]:
     """Run as many of `candidates` as a moment allows. A gate's give the next stage's blocks that they flag."""
-    image, bound, grid = session.image, plan.stage, plan.tiling.blocks
-    detector, flagged = session.cascade.stages[bound.index].model, None if after is None else BlockSet(after.tiling)
-    with session.scorer(bound) as scorer:
-        detection, times = detection_for(session, plan, scorer, InputError), list[float]()
+    image, bound, grid = plan.image, plan.stage, plan.tiling.blocks
+    detector, flagged = bound.detector, None if after is None else BlockSet(after.tiling)
+    with loaded_scorer(bound) as scorer:
+        detection, times = detection_for(plan, scorer, InputError), list[float]()
         started = time.perf_counter()
         for block in candidates[:_TRIED_BLOCKS]:
             took, runs = decoding.timed(functools.partial(detection.runs, [block[None]]))
@@ -224,7 +207,7 @@ def _among_neighbours(detection: Detection, block: int, alone: float, decoding: 
     return decoding.timed(lambda: detection.runs([ids]))[0] / near.size
 
 
-class _Memory:
+class MemoryGrowth:
     """How far this process grows."""
 
     def __init__(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Unpack
@@ -9,11 +10,11 @@ from typing import Any, Unpack
 import numpy as np
 
 from cascade_dask import forks, validation
-from cascade_dask.cascade import Cascade, Stage
-from cascade_dask.detectors import Intensity
-from cascade_dask.engine.session import Session, Task
+from cascade_dask.engine.shipping import ImagePacking
 from cascade_dask.errors import InputError
-from cascade_dask.executor.launch import open_pool
+from cascade_dask.executor.base import Task
+from cascade_dask.executor.launch import open_executor
+from cascade_dask.executor.options import ExecutorOptions, Workload
 from cascade_dask.geometry import Box
 from cascade_dask.image import Image, Source, reduce
 from cascade_dask.image.formats import open_image
@@ -54,14 +55,17 @@ def write_pyramid(
     stamp = Stamp.of(image)
     work = target.begin(image, outputs, method, stamp, overwrite)
     if work is not Work.NOTHING:
-        # A pool's session has a cascade, though no detector runs here.
-        session = Session(image, Cascade([Stage(Intensity(), level=0, threshold=0)]), "cpu")
-        with open_progress(progress) as shown, open_pool(session, client, workers) as pool:
-            pool.scratch_bytes = 0  # Each chunk is read just once.
+        options = ExecutorOptions.checked(client, None, workers, "cpu")
+        workload = Workload(math.prod(image.levels[0].shape), modules=(__name__,))
+        with (
+            open_progress(progress) as shown,
+            open_executor(options, workload) as executor,
+            executor.broadcast(image, ImagePacking(scratch_bytes=0)),  # Each chunk is read just once.
+        ):
             for sweep in sweeps[:1] if work is Work.COMPARE else sweeps:
                 shown.start(f"level {', '.join(str(output.number) for output in sweep.outputs)}")
-                tasks = _tasks(target, sweep, method, work)
-                for done, _ in enumerate(pool.stream(lambda: next(tasks, None)), 1):  # noqa: B023
+                tasks = _tasks(image, target, sweep, method, work)
+                for done, _ in enumerate(executor.stream(lambda: next(tasks, None)), 1):  # noqa: B023
                     shown.update(done, sweep.tiles.count)
                 shown.finish("the same as the image" if work is Work.COMPARE else "written")
         target.finish(image, outputs, method, stamp)
@@ -73,14 +77,14 @@ def _written(target: PyramidFolder, level: int) -> Source:
     return open_image(path, axes=target.stored_axes, storage_options=target.folder.options).sources[0]
 
 
-def _tasks(target: PyramidFolder, sweep: Sweep, method: str, work: Work) -> Iterator[Task]:
+def _tasks(image: Image, target: PyramidFolder, sweep: Sweep, method: str, work: Work) -> Iterator[Task]:
     source = _written(target, sweep.source) if sweep.outputs[0].number else None
     for tile in range(sweep.tiles.count):
-        yield Task(pyramid_tile, (target, sweep, source, tile, method, work))
+        yield Task(pyramid_tile, (image, target, sweep, source, tile, method, work))
 
 
 def pyramid_tile(
-    session: Session, target: PyramidFolder, sweep: Sweep, written: Source | None, tile: int, method: str, work: Work
+    image: Image, target: PyramidFolder, sweep: Sweep, written: Source | None, tile: int, method: str, work: Work
 ) -> None:
     """Write a tile's shards from the image, or from a `written` level; or compare a finished tile with the image.
 
@@ -91,7 +95,7 @@ def pyramid_tile(
     is_done = work is Work.COMPARE or target.holds(sweep.outputs[-1], index)
     if is_done and work is Work.WRITE:
         return
-    source, channels = written or session.image.sources[0], range(target.channels)
+    source, channels = written or image.sources[0], range(target.channels)
     where = f"reading {box.describe(target.axes)} of level {sweep.source} failed"
     voxels = retried(lambda: source.read(box, channels), lambda: where)
     # A later sweep's tile is written again, since a tile under it that was empty, and so never done, may have changed.

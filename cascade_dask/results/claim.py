@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cascade_dask.engine.journal import Journal
 from cascade_dask.errors import InputError, RunError, wrap_errors
 from cascade_dask.results import names
 from cascade_dask.results.inventory import count_files
@@ -50,11 +49,6 @@ class Claim:
     @property
     def is_cohort(self) -> bool:
         return "cohort" in self.identity
-
-    @property
-    def journal(self) -> Journal:
-        """Named for the run, so that late tasks of an overwritten run cannot add to it."""
-        return Journal(self.folder, f"{names.JOURNAL}/{self.run_id}")
 
     def confirm(self) -> None:
         """Object storage has no locks. There the latest attempt owns the folder, and earlier ones stop."""

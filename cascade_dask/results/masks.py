@@ -7,8 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from cascade_dask.engine.layout import StagePlan
-from cascade_dask.geometry import Box, Grid, by_value
+from cascade_dask.geometry import Box, Grid, Level, by_value
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.image import Image
 from cascade_dask.results import names
@@ -37,13 +36,13 @@ def count_masks(folder: Folder) -> int:
     return next(stage for stage in itertools.count() if names.mask(stage) not in present)
 
 
-def write_mask(folder: Folder, image: Image, plan: StagePlan, blocks: Mapping[Reason, BlockSet]) -> None:
-    """`blocks` are disjoint sets."""
-    tiling, level = plan.tiling, plan.stage.level
+def write_mask(folder: Folder, image: Image, stage: int, level: Level, blocks: Mapping[Reason, BlockSet]) -> None:
+    """Write the mask of the stage with that index, which ran at `level`. `blocks` are disjoint sets."""
+    tiling = blocks[Reason.FLAGGED].tiling
     side = 2 ** (_GROUPS_PER_SHARD.bit_length() // len(level.shape))
     groups = Grid(tiling.groups.shape, tuple(min(side, 1 << (n - 1).bit_length()) for n in tiling.groups.shape))
     shards = Grid(tiling.blocks.shape, Box.of(groups.cell).scale(tiling.per_group).hi)
-    writer = SparseZarr(folder, names.mask(plan.stage.index), shards, chunk_for(shards.cell, 1), "uint8")
+    writer = SparseZarr(folder, names.mask(stage), shards, chunk_for(shards.cell, 1), "uint8")
     everywhere = len(blocks[Reason.FLAGGED]) == tiling.blocks.count
     folder.remove(writer.name)
     touched = np.array([] if everywhere else list({group for part in blocks.values() for group in part.bits}), np.int64)

@@ -65,7 +65,7 @@ def tallied(block):
     return block
 
 
-@pytest.mark.parametrize("dies_in", [None, "Audit.__init__", "write_mask"])
+@pytest.mark.parametrize("dies_in", [None, "Audit.__init__", "RunStore.write_mask"])
 def test_a_finished_run_gets_a_larger_audit_and_nothing_else_runs(run, monkeypatch, dies_in):
     state.calls, levels = 0, half_blind()
     stages = [cascade().stages[0], cd.Stage(tallied, block=8, halo=0)]
@@ -74,12 +74,12 @@ def test_a_finished_run_gets_a_larger_audit_and_nothing_else_runs(run, monkeypat
         with monkeypatch.context() as patch, pytest.raises(cd.CascadeError, match="division"):
             patch.setattr(f"cascade_dask.audit.run.{dies_in}", lambda *_: 1 / 0)
             run(stages, levels, first.path, audit=2)
-        assert cd.open_result(first.path, unfinished=True).finished == (dies_in != "write_mask")
+        assert cd.open_result(first.path, unfinished=True).finished == (dies_in != "RunStore.write_mask")
     state.calls = 0
     # One that was stopped while it replaced files is completed, whatever is asked then.
-    larger = run(stages, levels, first.path, audit=None if dies_in == "write_mask" else 2)
+    larger = run(stages, levels, first.path, audit=None if dies_in == "RunStore.write_mask" else 2)
     audit = larger.summary["audit"]
-    assert state.calls <= 6 + (audit["blocks"] + audit["blocks_followed"]) * (dies_in != "write_mask")
+    assert state.calls <= 6 + (audit["blocks"] + audit["blocks_followed"]) * (dies_in != "RunStore.write_mask")
     assert audit | {"seconds": 0} == fresh.summary["audit"] | {"seconds": 0}
     assert (larger.summary["recipe"], larger.folder.names()) == (fresh.summary["recipe"], fresh.folder.names())
     np.testing.assert_array_equal(larger.reasons[1], fresh.reasons[1])

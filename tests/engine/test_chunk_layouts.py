@@ -27,9 +27,10 @@ import cascade_dask as cd
 from cascade_dask.detectors.base import InputSpec
 from cascade_dask.engine.groups import running_order
 from cascade_dask.engine.layout import lay_out
-from cascade_dask.engine.session import Session
+from cascade_dask.engine.shipping import on_workers, workload_of
 from cascade_dask.engine.stages import resolve_stages
-from cascade_dask.executor.launch import open_pool
+from cascade_dask.executor.launch import open_executor
+from cascade_dask.executor.options import ExecutorOptions
 from cascade_dask.geometry import Box, Grid
 from cascade_dask.geometry.blocks import Tiling
 from cascade_dask.image.formats import stored
@@ -82,7 +83,7 @@ def decodes(small, monkeypatch):
     count(Lazy, "read_many", under)
     count(Datasets, "read_many", under)
     monkeypatch.setattr("cascade_dask.report.write._attempt", lambda *_: None)
-    monkeypatch.setattr("cascade_dask.executor.dask_executor.Pool.require_reach", lambda *_: None)
+    monkeypatch.setattr("cascade_dask.pipeline.require_reach", lambda *_: None)
     return counts
 
 
@@ -344,19 +345,17 @@ def test_scratch_goes_with_the_run_and_never_serves_the_next(small, run, client,
     assert len(state.seen) >= 2 and not any(folder.exists() for folder in state.seen)
 
 
-def first_pencil(session):
-    return session.image.read(0, Box.of((3, 1, 1))).sum()
+def first_pencil(image):
+    return image.read(0, Box.of((3, 1, 1))).sum()
 
 
 def test_local_workers_free_an_image_s_files_with_it(tmp_path):
     planes = cd.open_image(in_zarr(tmp_path, (1, 2048, 2048), np.ones((3, 2048, 2048), np.uint8)))
-    session = Session(planes, cd.Cascade([LAST]), "cpu")
-    with open_pool(session, None, 1) as root:
-        scratch = Path(root.workforce.local.scratch)
+    with open_executor(ExecutorOptions(workers=1), workload_of(cd.Cascade([LAST]), planes, images=2)) as executor:
+        scratch = Path(executor.workforce.local.scratch)
         for image in (planes, cd.open_image(np.ones((3, 2048, 2048), np.uint8))):
-            with root.branch() as pool:
-                pool.use(image, session.cascade)
-                assert pool.call(first_pencil) == 3
+            with on_workers(executor, image):
+                assert executor.call(first_pencil, image) == 3
                 assert sum(file.stat().st_size for file in scratch.rglob("*")) >= 3 * 2**22
             assert sum(file.stat().st_size for file in scratch.rglob("*")) < 2**20
 

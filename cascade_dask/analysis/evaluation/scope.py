@@ -12,15 +12,14 @@ from cascade_dask.detectors import Intensity, Mask
 from cascade_dask.detectors.base import InputSpec
 from cascade_dask.engine.layout import lay_out
 from cascade_dask.engine.restriction import wanted
-from cascade_dask.engine.session import Session
 from cascade_dask.engine.stages import resolve_stages
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Ints, Level, map_bounds
 from cascade_dask.image import Array
 from cascade_dask.image.region import own_coordinates, parse_region
+from cascade_dask.results.identity import detector_content
 from cascade_dask.results.records import read_run
 from cascade_dask.results.result import Result
-from cascade_dask.results.summary import detector_content
 
 Under = Callable[[Ints, Ints, Level], Array]
 """Whether each box of a level, given by rows of corners, has a voxel under a run's masks."""
@@ -96,7 +95,7 @@ def under_masks(run: Result) -> Under:
     image = dataclasses.replace(run.layout, options=run.summary["image"].get("options", {}))
     input_specs = [InputSpec.known([0] * len(image.spatial_axes))] * len(cascade.stages)
     plan = lay_out(cascade, image, resolve_stages(cascade, image), input_specs, None)[-1]
-    look_up = functools.partial(wanted, Session(image, cascade), plan)
+    look_up = functools.partial(wanted, plan)
     return lambda lo, hi, level: look_up(*map_bounds(lo, hi, level, plan.stage.level))
 
 

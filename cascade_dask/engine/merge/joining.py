@@ -14,7 +14,6 @@ from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.merge.files import PAGE_ROWS, Merge, Node, paged
 from cascade_dask.engine.merge.leaves import NO_LEAF, LeafInput
 from cascade_dask.engine.restriction import wanted
-from cascade_dask.engine.session import Session
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.image import Array
@@ -65,29 +64,29 @@ class _Border(NamedTuple):
         return self.take((self.low <= leaf.first) & (leaf.first <= self.high))
 
 
-def leaf_runs(session: Session, merge: Merge, node: Node, given: LeafInput) -> Runs:
+def leaf_runs(merge: Merge, node: Node, given: LeafInput) -> Runs:
     """A leaf's runs, from the journal."""
     cells, parts = given.near.cells, []
     for runs in merge.records.read_runs(given.records, given.lo, given.hi):
         cell = cells.ids(merge.plan.stage.raster.points(runs.start) // cells.cell)
         parts.append(runs.take(given.near.leaves(cell) == node.first))
-    return Runs.join(parts, score_columns(merge.plan, session.image.channels))
+    return Runs.join(parts, score_columns(merge.plan, merge.plan.image.channels))
 
 
-def merge_leaf(session: Session, merge: Merge, node: Node, given: LeafInput) -> Closed:
+def merge_leaf(merge: Merge, node: Node, given: LeafInput) -> Closed:
     plan = merge.plan
-    runs = leaf_runs(session, merge, node, given)
+    runs = leaf_runs(merge, node, given)
     ends, extra = (runs.start, runs.stop), {"start": runs.start, "stop": runs.stop}
     if plan.stage.finds_boxes:
         from cascade_dask.engine.merge import boxes
 
         pieces, ends = boxes.sighted(plan, runs, given.groups, given.examined)
         if not plan.is_gate:
-            pieces.marked[~wanted(session, plan, pieces.lo, pieces.hi)] = True
+            pieces.marked[~wanted(plan, pieces.lo, pieces.hi)] = True
         run, cell = boxes.reached(plan, runs.start, pieces)
         extra = {"start": runs.start, "lo": pieces.lo, "hi": pieces.hi}
     else:
-        pieces = _marked(session, plan, runs, given.examined)
+        pieces = _marked(plan, runs, given.examined)
         run, cell = plan.stage.raster.reached(runs.start, runs.stop, given.near.cells)
     leaf = given.near.leaves(cell)
     is_other = (leaf != NO_LEAF) & (leaf != node.first)
@@ -100,7 +99,7 @@ def merge_leaf(session: Session, merge: Merge, node: Node, given: LeafInput) -> 
     return closed._replace(touches=tuple(np.unique(leaf).tolist()))
 
 
-def _marked(session: Session, plan: StagePlan, runs: Runs, examined: BlockSet) -> Pieces:
+def _marked(plan: StagePlan, runs: Runs, examined: BlockSet) -> Pieces:
     """At a gate, a mark says that the object touches a skipped block; at the last stage, that it is `wanted`."""
     pieces = Pieces.of(runs, plan.stage.raster)
     if plan.is_gate and plan.stage.min_size > 1:
@@ -108,11 +107,11 @@ def _marked(session: Session, plan: StagePlan, runs: Runs, examined: BlockSet) -
         blocks, inverse = np.unique(block, return_inverse=True)
         pieces.marked[run[~examined.holds(blocks)[inverse]]] = True
     elif not plan.is_gate:
-        pieces.marked[:] = wanted(session, plan, pieces.lo, pieces.hi)
+        pieces.marked[:] = wanted(plan, pieces.lo, pieces.hi)
     return pieces
 
 
-def find_contacts(session: Session, merge: Merge, node: Node, leaf: Node, others: list[Node]) -> Closed:
+def find_contacts(merge: Merge, node: Node, leaf: Node, others: list[Node]) -> Closed:
     """Replace the runs on a leaf's border by a named row for each piece of `others` that a piece of it touches.
 
     The nodes above then hold only the objects that really cross between leaves, however many runs lie on the borders.
@@ -138,7 +137,7 @@ def _touching_pieces(raster: Raster, own: _Border, far: _Border) -> tuple[Ints, 
     return np.divmod(np.unique(piece[across] << 32 | ~far_piece[across]), 2**32)
 
 
-def merge_children(session: Session, merge: Merge, node: Node, children: list[Node], is_named: bool) -> Closed:
+def merge_children(merge: Merge, node: Node, children: list[Node], is_named: bool) -> Closed:
     """`is_named` says whether the children's borders have named rows, or runs."""
     parts = [_open_pieces(merge, child) for child in children]
     firsts = np.cumsum([0, *(len(part.key) for part in parts)])

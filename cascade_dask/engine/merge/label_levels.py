@@ -3,39 +3,36 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING
 
-from cascade_dask.engine.session import Session
+from cascade_dask.executor.base import Executor
 from cascade_dask.results.claim import Claim
 from cascade_dask.results.label_levels import LabelLevel, families, write_family
-
-if TYPE_CHECKING:
-    from cascade_dask.executor.dask_executor import Pool
 
 TASK_SHARDS = 4
 _MOST_TASKS = 64
 
 
-def write_levels(pool: Pool, claim: Claim, levels: list[LabelLevel], shards: list[int]) -> None:
+def write_levels(executor: Executor, claim: Claim, levels: list[LabelLevel], shards: list[int]) -> None:
     """`shards` are those of the first rung that may hold an object."""
     while len(levels) > 1 and len(shards) > TASK_SHARDS:
         found = families(levels[0], levels[1], shards)
-        count = min(len(found), len(shards) // TASK_SHARDS, _MOST_TASKS * max(pool.slots(), 1))
+        count = min(len(found), len(shards) // TASK_SHARDS, _MOST_TASKS * max(executor.slots(), 1))
         calls = [(claim, levels[0], levels[1], found[first::count]) for first in range(count)]
-        shards, levels = sorted(itertools.chain(*pool.map(coarsen, calls, doing="writing coarser labels"))), levels[1:]
+        shards, levels = (
+            sorted(itertools.chain(*executor.map(coarsen, calls, doing="writing coarser labels"))),
+            levels[1:],
+        )
     if len(levels) > 1 and shards:
-        pool.call(coarsen_rest, claim, levels, shards)
+        executor.call(coarsen_rest, claim, levels, shards)
 
 
-def coarsen(
-    session: Session, claim: Claim, fine: LabelLevel, coarse: LabelLevel, found: list[tuple[int, list[int]]]
-) -> list[int]:
+def coarsen(claim: Claim, fine: LabelLevel, coarse: LabelLevel, found: list[tuple[int, list[int]]]) -> list[int]:
     """Write these families' shards, and give those that hold an object."""
     claim.confirm()
     return [shard for shard, children in found if write_family(fine, coarse, shard, children)]
 
 
-def coarsen_rest(session: Session, claim: Claim, levels: list[LabelLevel], shards: list[int]) -> None:
+def coarsen_rest(claim: Claim, levels: list[LabelLevel], shards: list[int]) -> None:
     """Once few shards are left, a task for each level would cost more than the work."""
     for fine, coarse in itertools.pairwise(levels):
-        shards = coarsen(session, claim, fine, coarse, families(fine, coarse, shards))
+        shards = coarsen(claim, fine, coarse, families(fine, coarse, shards))

@@ -9,7 +9,6 @@ import numpy as np
 
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.merge.files import PAGE_ROWS, Merge, Node, paged, read_rows
-from cascade_dask.engine.session import Session
 from cascade_dask.geometry import Ints, by_value
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.objects import Pieces, Runs
@@ -29,16 +28,14 @@ class Leaf(NamedTuple):
     batches: tuple[Node, ...] = ()
 
 
-def number(
-    session: Session, merge: Merge, claim: Claim, name: str, part: int, bounds: Ints, nodes: list[Node], before: int
-) -> int:
+def number(merge: Merge, claim: Claim, name: str, part: int, bounds: Ints, nodes: list[Node], before: int) -> int:
     """Write one part of the table: the objects whose keys lie from `bounds[part]` up to the next bound.
 
     `nodes` are those that may hold some, and `before` counts the objects of the nodes that lie wholly before.
     The result is the sum, over these objects, of how many of them begin in the same block.
     """
     bound = merge.plan.stage
-    parts = [Pieces.of(Runs.join([], 1 + session.image.channels), bound.raster)]
+    parts = [Pieces.of(Runs.join([], 1 + merge.plan.image.channels), bound.raster)]
     for node in nodes:
         earlier, closed = _closed_between(merge, node, bounds[part : part + 2])
         parts.append(closed)
@@ -53,7 +50,7 @@ def number(
     closers = np.array([node.number for node in nodes], np.int64)
     merge.save(f"ranks-{part}", {"closers": closers, "firsts": firsts, **paged("ids", ids)})
     claim.confirm()
-    table.write_part(claim.folder, name, part, table.columns(objects, before + 1, session.image, bound))
+    table.write_part(claim.folder, name, part, table.columns(objects, before + 1, merge.plan.image, bound))
     return int((np.unique(merge.plan.blocks_of(objects.key), return_counts=True)[1] ** 2).sum())
 
 
@@ -83,9 +80,7 @@ def input_ids(merge: Merge, node: Node, parent: Node | None, numbering: Numberin
     return np.asarray(ids[label])
 
 
-def hand_down(
-    session: Session, merge: Merge, node: Node, parent: Node | None, numbering: Numbering, children: list[Node]
-) -> None:
+def hand_down(merge: Merge, node: Node, parent: Node | None, numbering: Numbering, children: list[Node]) -> None:
     parts = np.split(input_ids(merge, node, parent, numbering), merge.load(node.name, "firsts")[0][1:-1])
     merge.save(f"ids-{node.name}", {child.name: ids for child, ids in zip(children, parts, strict=True)})
 
@@ -120,20 +115,20 @@ def _kept_runs(merge: Merge, leaf: Leaf, bounds: Ints) -> tuple[Ints, Ints, Ints
     return lo[ids > 0], hi[ids > 0], ids[ids > 0]
 
 
-def flag(session: Session, merge: Merge, leaf: Leaf, after: StagePlan) -> list[BlockSet]:
+def flag(merge: Merge, leaf: Leaf, after: StagePlan) -> list[BlockSet]:
     """The blocks that a leaf's objects flag, and those that its objects dropped for size would have."""
     lo, hi, ids = _runs(merge, leaf, 1)
     return [merge.plan.footprint(lo[which], hi[which], after) for which in (ids > 0, ids == 0)]
 
 
-def members(session: Session, merge: Merge, leaf: Leaf, bounds: Ints) -> Ints:
+def members(merge: Merge, leaf: Leaf, bounds: Ints) -> Ints:
     lo, hi, ids = _kept_runs(merge, leaf, bounds)
     grid = merge.plan.tiling.blocks
     run, block = grid.met(lo, hi)
     return np.unique(np.stack([grid.ids(block), ids[run]], axis=1), axis=0)
 
 
-def write_labels(session: Session, merge: Merge, leaf: Leaf, bounds: Ints, claim: Claim, labels: SparseZarr) -> None:
+def write_labels(merge: Merge, leaf: Leaf, bounds: Ints, claim: Claim, labels: SparseZarr) -> None:
     """Write the shards of a leaf that has whole groups."""
     lo, hi, ids = _kept_runs(merge, leaf, bounds)
     claim.confirm()
@@ -146,7 +141,7 @@ def write_labels(session: Session, merge: Merge, leaf: Leaf, bounds: Ints, claim
 
 
 def write_cut_group(
-    session: Session, merge: Merge, group: int, leaves: list[Leaf], bounds: Ints, claim: Claim, labels: SparseZarr
+    merge: Merge, group: int, leaves: list[Leaf], bounds: Ints, claim: Claim, labels: SparseZarr
 ) -> None:
     """Write the shard of a group that several leaves share, one leaf at a time. No chunk lies in two."""
     claim.confirm()

@@ -15,7 +15,6 @@ from cascade_dask.engine.merge.joining import Closed, leaf_runs, save_node
 from cascade_dask.engine.merge.leaves import LeafInput
 from cascade_dask.engine.merge.numbering import Leaf, input_ids
 from cascade_dask.engine.restriction import wanted
-from cascade_dask.engine.session import Session
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Ints, by_value
 from cascade_dask.image import Array
@@ -46,32 +45,32 @@ class Batch(NamedTuple):
         return Node(_BATCH_HEIGHT, self.serial, self.serial + 1)
 
 
-def batch_rows(session: Session, merge: Merge, node: Node, voxels: int) -> list[int]:
+def batch_rows(merge: Merge, node: Node, voxels: int) -> list[int]:
     """The rows at which batches of a node's components begin. A batch has about so many `voxels`, or one component."""
     with merge.open(node.name) as file:
         found = Pieces.unpacked(read_rows(file, "closed", 0, int(file["count"])))
     largest = found.voxels.argmax()
     if found.voxels[largest] > MAX_VOXELS:
-        raise _too_large(session, merge, found.take([largest]), f"{found.voxels[largest]:,} voxels")
+        raise _too_large(merge, found.take([largest]), f"{found.voxels[largest]:,} voxels")
     is_large = found.voxels > voxels
     begins = np.diff(np.cumsum(found.voxels) // voxels, prepend=-1) != 0
     begins[1:] |= is_large[:-1]
     return list(np.flatnonzero(begins).tolist())
 
 
-def _too_large(session: Session, merge: Merge, component: Pieces, size: str) -> InputError:
+def _too_large(merge: Merge, component: Pieces, size: str) -> InputError:
     bound = merge.plan.stage
-    where = Box.between(component.lo[0], component.hi[0]).describe(session.image.axes)
+    where = Box.between(component.lo[0], component.hi[0]).describe(merge.plan.image.axes)
     return InputError(
         f"stage {bound.index}: the component in {where} of its level has {size}. split takes at most {MAX_VOXELS:,} "
-        f"voxels, counting {RUN_VOXELS} more for each run of them along {session.image.axes[-1]}. "
+        f"voxels, counting {RUN_VOXELS} more for each run of them along {merge.plan.image.axes[-1]}. "
         "Raise the threshold until the objects no longer all touch, use a coarser level, or leave split out."
     )
 
 
-def deal(session: Session, merge: Merge, leaf: Leaf, given: LeafInput, first_id: int, batch_ids: Ints) -> list[int]:
+def deal(merge: Merge, leaf: Leaf, given: LeafInput, first_id: int, batch_ids: Ints) -> list[int]:
     """Write a leaf's share of each batch, and give those batches. `batch_ids` has the first id of each."""
-    runs = leaf_runs(session, merge, leaf.node, given)
+    runs = leaf_runs(merge, leaf.node, given)
     ids = input_ids(merge, leaf.node, leaf.parent, first_id)
     batch = np.searchsorted(batch_ids, ids, "right") - 1
     firsts = np.cumsum(runs.lengths) - runs.lengths
@@ -95,7 +94,7 @@ class _Gathered:
     `start` and `stop` are their runs in that order, no two end to end, and `firsts` has each run's first place.
     """
 
-    def __init__(self, session: Session, merge: Merge, batch: Batch, leaves: list[Node]) -> None:
+    def __init__(self, merge: Merge, batch: Batch, leaves: list[Node]) -> None:
         self.merge, self.batch = merge, batch
         with merge.open(batch.closer.name) as file:
             self.components = Pieces.unpacked(read_rows(file, "closed", batch.lo, batch.hi))
@@ -105,21 +104,21 @@ class _Gathered:
             count += len(parts[-1][0])
             # A run that leaves have cut still counts more than once, so this only stops what could not be held.
             if count * RUN_VOXELS > 2 * MAX_VOXELS:
-                self._check_size(session, count)
+                self._check_size(count)
         start, stop, component = map(np.concatenate, zip(*parts, strict=True))
         del parts
         order = np.lexsort((start, component))
         self.start, self.stop, _ = _end_to_end(start[order], stop[order], component[order])
         del start, stop, component, order
-        self._check_size(session, len(self.start))
+        self._check_size(len(self.start))
         self.firsts = np.append(0, np.cumsum(self.stop - self.start))
         self._by_key = np.argsort(self.stop, kind="stable")
 
-    def _check_size(self, session: Session, runs: int) -> None:
+    def _check_size(self, runs: int) -> None:
         """A component that is anywhere near the limit has a batch to itself."""
         voxels = int(self.components.voxels.sum())
         if voxels + RUN_VOXELS * runs > MAX_VOXELS:
-            raise _too_large(session, self.merge, self.components, f"{voxels:,} voxels in {runs:,} runs or more")
+            raise _too_large(self.merge, self.components, f"{voxels:,} voxels in {runs:,} runs or more")
 
     def share(self, leaf: Node, *keys: str) -> list[Array]:
         return self.merge.load(f"shares-{leaf.name}", *(f"{self.batch.serial}.{key}" for key in keys))
@@ -136,10 +135,10 @@ def _end_to_end(start: Ints, stop: Ints, component: Array) -> tuple[Ints, Ints, 
     return start[begins], stop[ends], component[begins]
 
 
-def split_batch(session: Session, merge: Merge, batch: Batch, leaves: list[Node]) -> Closed:
+def split_batch(merge: Merge, batch: Batch, leaves: list[Node]) -> Closed:
     """`leaves` are those with a share of the batch."""
     bound = merge.plan.stage
-    gathered = _Gathered(session, merge, batch, leaves)
+    gathered = _Gathered(merge, batch, leaves)
     begins, part_from = _divide(gathered, leaves)
     arrays: dict[str, Array] = {}
     labels, pieces, piece_labels = [], [], []
@@ -149,7 +148,7 @@ def split_batch(session: Session, merge: Merge, batch: Batch, leaves: list[Node]
         runs, label = _cut(start, stop, values, part)
         present, inverse = np.unique(label, return_inverse=True)
         found = Pieces.of(runs, bound.raster)
-        found.marked[:] = wanted(session, merge.plan, found.lo, found.hi)
+        found.marked[:] = wanted(merge.plan, found.lo, found.hi)
         pieces.append(found.combine(inverse))
         piece_labels.append(present)
         labels.append(label)

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,15 +19,13 @@ from cascade_dask.engine.merge.leaves import Layout, Limits
 from cascade_dask.engine.merge.numbering import Leaf, Numbering
 from cascade_dask.engine.merge.splitting import Batch
 from cascade_dask.engine.stage_scan import StageScan
+from cascade_dask.executor.base import Executor
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.results import names
 from cascade_dask.results.claim import Claim
 from cascade_dask.results.label_levels import label_levels_of
 from cascade_dask.results.sparse_zarr import SparseZarr, chunk_for
-
-if TYPE_CHECKING:
-    from cascade_dask.executor.dask_executor import Pool
 
 # The tree depends only on the foreground, so sums of floats are always taken in the same order.
 LEAF_RUNS = 2**19
@@ -45,10 +42,10 @@ _ROW_NUMBERS = 14
 class MergeTree:
     """The objects of a scanned stage, merged. Making one runs the pass up the tree."""
 
-    def __init__(self, pool: Pool, scanned: StageScan, claim: Claim) -> None:
-        self.pool, self.claim = pool, claim
+    def __init__(self, executor: Executor, scanned: StageScan, claim: Claim) -> None:
+        self.executor, self.claim = executor, claim
         self.merge = Merge(scanned.plan, scanned.journal, scanned.journal.part(f"merge-{claim.token}"))
-        self._columns = score_columns(scanned.plan, pool.session.image.channels)
+        self._columns = score_columns(scanned.plan, self.merge.plan.image.channels)
         blocks = LEAF_VOXELS // math.prod(scanned.plan.tiling.blocks.cell)
         self.layout = Layout(scanned, Limits(self._rows(LEAF_RUNS), blocks, LEAF_GROUPS))
         self.closed: dict[Node, Closed] = {}
@@ -69,7 +66,7 @@ class MergeTree:
         """Run the pass up the tree, and give its leaves."""
         leaves = [Node(0, leaf, leaf + 1) for leaf in range(len(self.layout.bundles))]
         calls = ((self.merge, node, self.layout.input(node.first)) for node in leaves)
-        self.closed |= zip(leaves, self.pool.map(joining.merge_leaf, calls, doing="merging objects"), strict=True)
+        self.closed |= zip(leaves, self.executor.map(joining.merge_leaf, calls, doing="merging objects"), strict=True)
         below, is_named = leaves, self.merge.plan.stage.finds_boxes
         if not is_named and sum(closed.border_rows for closed in self.closed.values()) > self._rows(BORDER_RUNS):
             tier = {leaf._replace(height=1): [leaf] for leaf in leaves}
@@ -77,13 +74,13 @@ class MergeTree:
                 (self.merge, node, leaf, [leaves[other] for other in self.closed[leaf].touches])
                 for node, (leaf,) in tier.items()
             ]
-            self._add_tier(tier, self.pool.map(joining.find_contacts, pairs, doing="merging objects"))
+            self._add_tier(tier, self.executor.map(joining.find_contacts, pairs, doing="merging objects"))
             below, is_named = list(tier), True
         while len(below) > 1:
             families = [below[i : i + FAN_IN] for i in range(0, len(below), FAN_IN)]
             tier = {Node(nodes[0].height + 1, nodes[0].first, nodes[-1].stop): nodes for nodes in families}
             merges = [(self.merge, node, children, is_named) for node, children in tier.items()]
-            self._add_tier(tier, self.pool.map(joining.merge_children, merges))
+            self._add_tier(tier, self.executor.map(joining.merge_children, merges))
             below = list(tier)
         return leaves
 
@@ -103,7 +100,7 @@ class MergeTree:
             (self.merge, leaf, self.layout.input(leaf.node.first), first_id[leaf.node], batch_ids)
             for leaf in self.leaves
         )
-        shares = self.pool.map(splitting.deal, deals, doing="gathering components")
+        shares = self.executor.map(splitting.deal, deals, doing="gathering components")
         tier: dict[Node, list[Node]] = {batch.node: [] for batch in batches}
         for number, serials in enumerate(shares):
             leaf = Leaf(self.leaves[number].node, None, tuple(batches[serial].node for serial in serials))
@@ -111,7 +108,7 @@ class MergeTree:
             for node in leaf.batches:
                 tier[node].append(leaf.node)
         calls = [(self.merge, batch, tier[batch.node]) for batch in batches]
-        closed = self.pool.map(splitting.split_batch, calls, doing="splitting components")
+        closed = self.executor.map(splitting.split_batch, calls, doing="splitting components")
         self.closed = dict(zip(tier, closed, strict=True))
         self.tiers = [tier]
         self.parent = {}
@@ -120,7 +117,7 @@ class MergeTree:
         nodes = [node for node, closed in self.closed.items() if closed.objects]
         calls = [(self.merge, node, self._rows(BATCH_VOXELS)) for node in nodes]
         batches: list[Batch] = []
-        for node, rows in zip(nodes, self.pool.map(splitting.batch_rows, calls), strict=True):
+        for node, rows in zip(nodes, self.executor.map(splitting.batch_rows, calls), strict=True):
             for lo, hi in itertools.pairwise([*rows, self.closed[node].objects]):
                 batches.append(Batch(len(batches), node, lo, hi))
         return batches
@@ -129,7 +126,7 @@ class MergeTree:
         """The next stage's mask, and the other blocks that objects dropped for their size would have flagged."""
         self._hand_down(lambda _: 1)
         flagged, dropped = BlockSet(after.tiling), BlockSet(after.tiling)
-        for kept, small in self.pool.map(numbering.flag, [(self.merge, leaf, after) for leaf in self.leaves]):
+        for kept, small in self.executor.map(numbering.flag, [(self.merge, leaf, after) for leaf in self.leaves]):
             flagged.add(kept)
             dropped.add(small)
         return flagged, dropped - flagged
@@ -138,7 +135,7 @@ class MergeTree:
         """A row of block and id for each block of each object. For samples: it all comes to the driver."""
         self._hand_down(lambda _: bounds)
         calls = [(self.merge, leaf, bounds) for leaf in self.leaves]
-        rows = np.concatenate([np.empty((0, 2), np.int64), *self.pool.map(numbering.members, calls)])
+        rows = np.concatenate([np.empty((0, 2), np.int64), *self.executor.map(numbering.members, calls)])
         # The leaves of a cut group can share a block.
         return np.unique(rows, axis=0) if self.layout.cut else rows
 
@@ -152,9 +149,9 @@ class MergeTree:
         dtype = "uint32" if self.objects < 2**32 else "uint64"
         labels = SparseZarr(folder, names.LABELS, plan.tiling.groups, chunk, dtype)
         self._write_labels(bounds, labels)
-        image = self.pool.session.image
+        image = self.merge.plan.image
         ladder = label_levels_of(labels, image, plan.stage.level, plan.stage.level_index)
-        write_levels(self.pool, self.claim, ladder, sorted(self.layout.scanned.found))
+        write_levels(self.executor, self.claim, ladder, sorted(self.layout.scanned.found))
         for rung in ladder:
             rung.array.create_array(image.axes)
         labels.create_group(image, [rung.level for rung in ladder])
@@ -166,9 +163,9 @@ class MergeTree:
                 shared[group].append(leaf)
             else:
                 whole.append((self.merge, leaf, bounds, self.claim, labels))
-        self.pool.map(numbering.write_labels, whole, doing="writing the labels")
+        self.executor.map(numbering.write_labels, whole, doing="writing the labels")
         cut = [(self.merge, group, leaves, bounds, self.claim, labels) for group, leaves in shared.items()]
-        self.pool.map(numbering.write_cut_group, cut, doing="writing the labels")
+        self.executor.map(numbering.write_cut_group, cut, doing="writing the labels")
 
     def write_table(self, name: str) -> Ints:
         """Number the objects in raster order, and give the keys at which the table's parts begin and end."""
@@ -188,7 +185,7 @@ class MergeTree:
             inside = [nodes[i] for i in np.flatnonzero((lasts >= lo) & (firsts < hi))]
             calls.append((self.merge, self.claim, name, part, bounds, inside, int(counts[lasts < lo].sum())))
         self.crowding = max(
-            sum(self.pool.map(numbering.number, calls, doing="writing the table")) / max(self.objects, 1), 1.0
+            sum(self.executor.map(numbering.number, calls, doing="writing the table")) / max(self.objects, 1), 1.0
         )
         return bounds
 
@@ -197,4 +194,4 @@ class MergeTree:
             calls = [
                 (self.merge, node, self.parent.get(node), first_id(node), children) for node, children in tier.items()
             ]
-            self.pool.map(numbering.hand_down, calls)
+            self.executor.map(numbering.hand_down, calls)

@@ -8,12 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cascade_dask.cascade import Cascade
 from cascade_dask.detectors.base import InputSpec
-from cascade_dask.engine.layout import StagePlan, lay_out, whole_block
-from cascade_dask.engine.stages import ResolvedStage, in_stage
-from cascade_dask.geometry import Box
-from cascade_dask.image import Image
+from cascade_dask.engine.stages import ResolvedStage
 
 MAX_WHOLE_VOXELS = 2**24
 """The most that a function is given unasked in one call: 64 bytes a voxel of the 1 GiB that a worker is sized for."""
@@ -81,16 +77,3 @@ class ProbeResult:
                 "Leave the halo out to have it measured."
             )
         return [f"stage {index}: {text}" for text in texts]
-
-
-def plans_of(
-    cascade: Cascade, image: Image, stages: Sequence[ResolvedStage], findings: Sequence[ProbeResult], region: Box | None
-) -> list[StagePlan]:
-    """Raises InputError if a stage must run as one block, and is too large for that."""
-    fitted = []
-    for stage, finding in zip(stages, findings, strict=True):
-        with in_stage(stage.index):
-            block = whole_block(stage, finding.input_spec, finding.largest_call) if finding.runs_whole else stage.block
-        fitted.append(dataclasses.replace(stage, block=block))
-    compared = {stage.index for stage, finding in zip(stages, findings, strict=True) if finding.has_spare_halo}
-    return lay_out(cascade, image, fitted, [finding.input_spec for finding in findings], region, compared)

@@ -16,7 +16,7 @@ from cascade_dask.engine.probe.patterns import Patterns, real_palettes
 from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.probe.trial import LONGEST_HALO, as_global, finding_of, own_axes, past_objects
 from cascade_dask.engine.reading import BlockInput
-from cascade_dask.engine.session import Session
+from cascade_dask.engine.scorers import loaded_scorer
 from cascade_dask.geometry import Box, Ints, Shape
 from cascade_dask.image import Array
 
@@ -25,27 +25,25 @@ _LARGEST_BODY = 2**22
 _HALF_PRECISION_NOISE = 0.02
 
 
-def retest(
-    session: Session, plan: StagePlan, finding: ProbeResult, fullest: BlockDigest, pairs: Ints, work: int
-) -> ProbeResult:
+def retest(plan: StagePlan, finding: ProbeResult, fullest: BlockDigest, pairs: Ints, work: int) -> ProbeResult:
     """The finding that holds for real objects too. It reads no voxel that the stage has not.
 
     `pairs` are neighbouring blocks to compare with one call on both. `work` is the voxels that the scan scored.
     """
-    with session.scorer(plan.stage) as scorer:
+    with loaded_scorer(plan.stage) as scorer:
         if plan.stage.finds_boxes:
-            return _for_boxes(session, plan, scorer, finding, fullest.block) if fullest.voxels else finding
-        detection = detection_for(session, plan, scorer)
+            return _for_boxes(plan, scorer, finding, fullest.block) if fullest.voxels else finding
+        detection = detection_for(plan, scorer)
         cut, centre = _call_on(detection, fullest)
         voxels = np.nan_to_num(cut.patch.voxels, posinf=0, neginf=0)
-        is_function = session.cascade.stages[plan.stage.index].model.reach_varies
+        is_function = plan.stage.detector.reach_varies
         again = finding
         if finding.doubtful and fullest.voxels:
             again = _measured_again(detection, finding, fullest, voxels, centre, is_function)
         if is_function and not again.is_global:
             again = _on_real_colours(detection, again, cut, voxels, work)
         if again.is_global:
-            return as_global(again, session, plan.stage, scorer, voxels)
+            return as_global(again, plan.stage, scorer, voxels)
         if again.input_spec != finding.input_spec or finding.input_spec.tile:
             return again
         # One block is exact, where a longer halo is only another guess.
@@ -55,7 +53,7 @@ def retest(
             return again
         halo = tuple(2 * (n + reach) for n in finding.input_spec.halo or ())
         if can_be_exact or max(halo) > LONGEST_HALO[len(halo)]:
-            return as_global(again, session, plan.stage, scorer, voxels)
+            return as_global(again, plan.stage, scorer, voxels)
         return dataclasses.replace(again.with_input_spec(halo=halo), seam_error=None, has_spare_halo=is_function)
 
 
@@ -133,12 +131,12 @@ def _neighbours(ndim: int) -> Array:
     return around
 
 
-def _for_boxes(session: Session, plan: StagePlan, scorer: Scorer, finding: ProbeResult, block: int) -> ProbeResult:
+def _for_boxes(plan: StagePlan, scorer: Scorer, finding: ProbeResult, block: int) -> ProbeResult:
     from cascade_dask.engine.detect_boxes import BoxDetection
 
     if not finding.doubtful:
         return finding
-    halo, lost = BoxDetection(session, plan, scorer).needed_halo(block)
+    halo, lost = BoxDetection(plan, scorer).needed_halo(block)
     if finding.stated_grid:
         return dataclasses.replace(finding, seam_error=lost or None)
     return finding.with_input_spec(halo=halo[-finding.input_spec.ndim :])

@@ -15,9 +15,9 @@ from cascade_dask.engine.probe.measure_halo import Measured, measure, repeated, 
 from cascade_dask.engine.probe.patterns import Palette, Patterns
 from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.score_checks import may_lack_threshold
-from cascade_dask.engine.session import Session
-from cascade_dask.engine.stages import ResolvedStage, in_stage
-from cascade_dask.errors import InputError
+from cascade_dask.engine.scorers import loaded_scorer
+from cascade_dask.engine.stages import ResolvedStage
+from cascade_dask.errors import InputError, in_stage
 from cascade_dask.geometry import Box, Shape, map_box
 from cascade_dask.image import Array
 from cascade_dask.retry import retried
@@ -30,9 +30,9 @@ _SAMPLE_SIDE = 32
 _LONGEST_STRIDE = {1: 2**16, 2: 1024, 3: 128}
 
 
-def probe(session: Session, stage: ResolvedStage, first: ResolvedStage, region: Box | None) -> ProbeResult:
+def probe(stage: ResolvedStage, first: ResolvedStage, region: Box | None, is_only: bool) -> ProbeResult:
     """Test patches are made from the first stage's level, so that no block is read that a gate might skip."""
-    with session.scorer(stage) as scorer, in_stage(stage.index):
+    with loaded_scorer(stage) as scorer, in_stage(stage.index):
         own = scorer.input_spec
         halo, align = own_axes(stage.halo, own.ndim), own_axes(stage.align, own.ndim)
         if align is not None and max(align) > _LONGEST_STRIDE[own.ndim]:
@@ -44,27 +44,24 @@ def probe(session: Session, stage: ResolvedStage, first: ResolvedStage, region: 
         if stage.finds_boxes:
             finding = _for_boxes(own, halo, align, stated_grid)
             if finding.untried and not stated_grid:
-                sample = _sample(session, stage, first, region, own.ndim)
+                sample = _sample(stage, first, region, own.ndim)
                 patterns = Patterns(scorer, sample, finding.input_spec.align or (), stage.threshold)
                 if patterns.boxes_need_whole(min(_tested_halo(finding), _BOX_HALO[own.ndim])):
-                    finding = as_global(finding, session, stage, scorer, sample)
+                    finding = as_global(finding, stage, scorer, sample)
         elif own.halo is not None and own.align is not None:
             finding = _built_in(own, halo, align)
         else:
-            finding = _measured(session, stage, scorer, _sample(session, stage, first, region, own.ndim), stated_grid)
-        is_only = len(session.cascade.stages) == 1
-        if is_only and may_lack_threshold(session.cascade.stages[0]):
-            sample = _sample(session, stage, first, region, own.ndim)
+            finding = _measured(stage, scorer, _sample(stage, first, region, own.ndim), stated_grid)
+        if is_only and may_lack_threshold(stage.settings):
+            sample = _sample(stage, first, region, own.ndim)
             finding = dataclasses.replace(finding, suspect_threshold=_all_above_one(scorer, sample, finding.input_spec))
         return dataclasses.replace(finding, notes=scorer.notes)
 
 
-def try_block(session: Session, plan: StagePlan) -> None:
+def try_block(plan: StagePlan) -> None:
     """Run a stage's first block, so that a detector that can never work fails now."""
-    with session.scorer(plan.stage) as scorer:
-        detection_for(session, plan, scorer, InputError).runs(
-            [plan.tiling.blocks.ids(np.array([plan.region_blocks.lo]))]
-        )
+    with loaded_scorer(plan.stage) as scorer:
+        detection_for(plan, scorer, InputError).runs([plan.tiling.blocks.ids(np.array([plan.region_blocks.lo]))])
 
 
 def own_axes(values: Shape | None, ndim: int) -> Shape | None:
@@ -72,15 +69,15 @@ def own_axes(values: Shape | None, ndim: int) -> Shape | None:
     return None if values is None else values[-ndim:]
 
 
-def _sample(session: Session, stage: ResolvedStage, first: ResolvedStage, region: Box | None, ndim: int) -> Array:
+def _sample(stage: ResolvedStage, first: ResolvedStage, region: Box | None, ndim: int) -> Array:
     """A few of the stage's voxels from the middle of the region, with shape (channels, *ndim axes)."""
-    base = session.image.levels[0]
+    base = stage.image.levels[0]
     area = map_box(region or Box.of(base.shape), base, first.level)
     centre = np.add(area.lo, area.hi) // 2
     half = [0] * (len(centre) - ndim) + [_SAMPLE_SIDE // 2] * ndim
     box = Box.between(centre, centre + 1).grow(half).intersect(area)
-    where = f"stage {first.index}, near {box.describe(session.image.axes)} of level {first.level_index}"
-    sample = retried(lambda: session.source(first).read(box, stage.channels), lambda: f"{where}: reading failed")
+    where = f"stage {first.index}, near {box.describe(stage.image.axes)} of level {first.level_index}"
+    sample = retried(lambda: first.source.read(box, stage.channels), lambda: f"{where}: reading failed")
     return np.nan_to_num(sample.reshape(len(sample), *box.shape[-ndim:]), posinf=0, neginf=0)
 
 
@@ -103,7 +100,7 @@ def _for_boxes(own: InputSpec, halo: Shape | None, align: Shape | None, stated_g
     return ProbeResult(input_spec, doubtful=doubtful, untried=own.halo is None, stated_grid=stated_grid)
 
 
-def _measured(session: Session, stage: ResolvedStage, scorer: Scorer, sample: Array, stated_grid: bool) -> ProbeResult:
+def _measured(stage: ResolvedStage, scorer: Scorer, sample: Array, stated_grid: bool) -> ProbeResult:
     """The finding for a user's own function or network: from tilings of noise, and then from patterns."""
     own = scorer.input_spec
     halo, align = own_axes(stage.halo, own.ndim), own_axes(stage.align, own.ndim)
@@ -111,14 +108,14 @@ def _measured(session: Session, stage: ResolvedStage, scorer: Scorer, sample: Ar
     if measured is None:
         input_spec = dataclasses.replace(own, halo=halo or (0,) * own.ndim, align=align or (1,) * own.ndim)
         return ProbeResult(input_spec, doubtful=True, untried=True, stated_grid=stated_grid)
-    is_function = session.cascade.stages[stage.index].model.reach_varies
+    is_function = stage.detector.reach_varies
     finding = finding_of(own, measured, halo, stated_grid, is_function)
     if not is_function:
         _check_range(scorer, sample, finding.input_spec, stage.threshold)
     if not (finding.is_global or finding.seam_error or own.tile):
         patterns = Patterns(scorer, sample, finding.input_spec.align or (), stage.threshold)
         finding = _on_patterns(finding, stage, patterns, is_function)
-    return as_global(finding, session, stage, scorer, sample) if finding.is_global else finding
+    return as_global(finding, stage, scorer, sample) if finding.is_global else finding
 
 
 def finding_of(
@@ -195,9 +192,7 @@ def past_objects(
     return dataclasses.replace(grown, seam_error=None, doubtful=True, has_spare_halo=True), outcome.responded
 
 
-def as_global(
-    finding: ProbeResult, session: Session, stage: ResolvedStage, scorer: Scorer, sample: Array
-) -> ProbeResult:
+def as_global(finding: ProbeResult, stage: ResolvedStage, scorer: Scorer, sample: Array) -> ProbeResult:
     """`finding` for a detector that no halo satisfies. Without a stated grid it is to see the level as it is."""
     finding = dataclasses.replace(finding, is_global=True, seam_error=None, doubtful=False, has_spare_halo=False)
     if finding.stated_grid:
@@ -208,7 +203,7 @@ def as_global(
         return finding
     if stage.align is None and takes_any_size(scorer, sample):
         finding = finding.with_input_spec(align=(1,) * input_spec.ndim)
-    if session.cascade.stages[stage.index].model.reach_varies:
+    if stage.detector.reach_varies:
         return finding
     from cascade_dask.detectors.torch_shapes import largest_input
 
