@@ -22,21 +22,27 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOMAS = 8
 RECIPE = '[[stage]]\nlevel = 2\nthreshold = 330\ndetector = "intensity"\n'
 RECIPE += '[[stage]]\nthreshold = 400\nmin_size = 100\ndetector = "intensity"\n'
-# What keeps a training short and off the network.
-BRIEFLY = {"ssd": ["--steps", "2", "--no-pretrained"], "forest": ["--trees", "10", "--scales", "1.6"]}
+WRITTEN_BY_PAGE = {"tutorial.md": ("brain.ome.zarr", "found"), "README.md": ("found",)}
+# These options keep a training short and off the network.
+SHORT_TRAINING = {"ssd": ["--steps", "2", "--no-pretrained"], "forest": ["--trees", "10", "--scales", "1.6"]}
 
 
 def code_of(page):
-    """Blocks with no language name a live archive or a site's cluster, or run the project's own tools."""
+    """The language and text of each code block that a test can run.
+
+    A block with no language is left out: it holds a file's content, names a live archive or a site's cluster, or runs
+    the project's own tools.
+    """
     return re.findall(r"^```(sh|toml|python)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory, client):
-    """What the examples take a reader to have."""
+    """A folder with the images, labels and results that the examples name."""
     folder = tmp_path_factory.mktemp("manual")
     centres = write_volume(folder / "brain.ome.zarr", (64, 384, 384), SOMAS, specks=False)
-    brain, masks = cd.open_image(folder / "brain.ome.zarr")[0].compute(), [ellipses((64, 64), 5, n) for n in range(3)]
+    brain = cd.open_image(folder / "brain.ome.zarr")[0].compute()
+    masks = [ellipses((64, 64), 5, seed) for seed in range(3)]
     images = {"brain": brain, "mask": brain > 400, "atlas": np.full((2, 2), 7, np.uint8), "plate": masks[0] * 200}
     images |= {f"planes/{z}": brain[z] for z in range(3)} | {"slides/a": brain[:32], "slides/b": brain[32:]}
     for name, voxels in images.items():
@@ -61,8 +67,8 @@ def files(tmp_path_factory, client):
 @pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
 def test_the_code_runs(page, files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    made = {"tutorial.md": ("brain.ome.zarr", "found"), "README.md": ("found",)}.get(page.name, ())
-    shutil.copytree(files, tmp_path, ignore=shutil.ignore_patterns(*made), dirs_exist_ok=True)
+    ignore = shutil.ignore_patterns(*WRITTEN_BY_PAGE.get(page.name, ()))
+    shutil.copytree(files, tmp_path, ignore=ignore, dirs_exist_ok=True)
     for language, code in code_of(page):
         if language == "toml":
             name = code.split("\n")[0].removeprefix("# ") if code.startswith("# ") else "part.toml"
@@ -75,7 +81,7 @@ def test_the_code_runs(page, files, tmp_path, monkeypatch):
         else:
             for program, *args in map(shlex.split, code.splitlines()):
                 if program == "cascade-dask":
-                    done = cli(*args, *BRIEFLY.get(args[1], ()))
+                    done = cli(*args, *SHORT_TRAINING.get(args[1], ()))
                     assert done.returncode == 0, done.stderr
 
 
