@@ -12,7 +12,7 @@ from helpers import blobs, pyramid, reference
 import cascade_dask as cd
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
-from cascade_dask.storage import web
+from cascade_dask.storage.remote import transport
 
 URI = "bossdb://col/exp/chan"
 SCENE = blobs((20, 31, 530), share=0.01)
@@ -23,7 +23,7 @@ CASCADE = [cd.Stage(cd.detectors.Intensity(), level=level, threshold=1000) for l
 @pytest.fixture
 def boss(monkeypatch, tmp_path):
     """Starts a server, and points intern's variables at it."""
-    monkeypatch.setattr(web, "PATIENCE_S", 0.6)
+    monkeypatch.setattr(transport, "RETRY_S", 0.6)
     monkeypatch.setenv("HOME", str(tmp_path))
     with contextlib.ExitStack() as stack:
 

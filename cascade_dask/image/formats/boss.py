@@ -18,13 +18,15 @@ from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 from cascade_dask.image.formats.layout import Layout, StoredLevel
 from cascade_dask.image.formats.stored import Chunked, Stored, unpacked
-from cascade_dask.storage import web
 from cascade_dask.storage.location import Location
+from cascade_dask.storage.remote import web
 from cascade_dask.storage.threads import each
 
 _ADDRESS = re.compile(r"boss(?:db)?://(?:(https?)://([^/]+)/)?([^/]+)/([^/]+)/([^/?]+)(?:/(\d+))?/?(?:\?.*)?")
 _PUBLIC = {"protocol": "https", "host": "api.bossdb.io", "token": "public"}
 _CUTOUTS_AT_ONCE = 8
+# The server may first have to fetch a cutout's cuboids from its own storage.
+_CUTOUT_SILENCE_FACTOR = 4
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Cutouts(Chunked):
         box = whole.intersect(Box(self.start, self.shape))
         ranges = [f"{a}:{b}" for a, b in zip(*box, strict=True)][::-1][: 3 + (self.shape[0] > 1)]
         url = f"{self.location.url}/{'/'.join(ranges)}/"
-        body = _get(url, self.location.options, "application/blosc")
+        body = _get(url, self.location.options, "application/blosc", _CUTOUT_SILENCE_FACTOR)
         # Blosc trusts its header, which gives the compressed size.
         if len(body) < 16 or int.from_bytes(body[12:16], "little") != len(body):
             raise OSError(f"the cutout {url} is truncated or is not a blosc buffer")
@@ -74,9 +76,9 @@ class _FromStart(Stored):
         return dataclasses.replace(self, cutouts=wrap(self.cutouts))
 
 
-def _get(url: str, login: dict[str, str], accept: str = "application/json") -> bytes:
+def _get(url: str, login: dict[str, str], accept: str = "application/json", silence_factor: float = 1) -> bytes:
     headers = {"Authorization": f"Token {login['token']}", "Accept": accept}
-    return web.checked(url, web.request(url, headers, slow=accept != "application/json")).body
+    return web.get(web.Web(url, {}).address(), headers, silence_factor).whole()
 
 
 def _login(given: dict[str, str], section: str) -> dict[str, str]:

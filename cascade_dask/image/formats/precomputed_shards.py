@@ -9,24 +9,33 @@ from cascade_dask.image.formats.tensorstored import TensorStored
 
 
 class Shards(TensorStored):
-    """tensorstore reads these, but has no storage statistics for them, so its store of shards is asked instead."""
+    """A sharded scale. tensorstore reads it, but cannot tell which chunks exist, so its shards are asked instead."""
 
     def exists(self, boxes: Sequence[Box]) -> list[bool]:
-        scale = self.store.spec().to_json()["scale_metadata"]
+        opened = self.opened()
+        scale = opened.array.spec().to_json()["scale_metadata"]
         base = (self.location / scale["key"]).kvstore()
-        spec = {"driver": "neuroglancer_uint64_sharded", "base": base, "metadata": scale["sharding"]}
-        shards = self.result(tensorstore.KvStore.open(spec, context=self.context()))
-        grid = Box.of(self.shape).cells(self.chunks).hi
+        assert base is not None
+        spec = {"driver": "neuroglancer_uint64_sharded", "base": base.spec, "metadata": scale["sharding"]}
+        shards = self.result(tensorstore.KvStore.open(spec, context=opened.context))
+        grid = _xyz(Box.of(self.shape).cells(self.chunks).hi)
 
         def found(indices: list[Shape]) -> list[bool]:
-            reads = [shards.read(_morton(index[:0:-1], grid[:0:-1]).to_bytes(8, "big")) for index in indices]
+            reads = [shards.read(_morton_code(_xyz(index), grid).to_bytes(8, "big")) for index in indices]
             return [self.result(read).state == "value" for read in reads]
 
         return self.chunk_by_chunk(boxes, found)
 
 
-def _morton(index: Shape, grid: Shape) -> int:
+def _xyz(czyx: Shape) -> Shape:
+    """An index or a shape in the format's own order, without the channel."""
+    _, z, y, x = czyx
+    return x, y, z
+
+
+def _morton_code(index: Shape, grid: Shape) -> int:
     """A chunk's id: the bits of x, y and z in turn, without those that an axis is too short to use."""
-    turns = ((bit, at, n) for bit in range(max(grid).bit_length()) for at, n in zip(index, grid, strict=True))
-    bits = [at >> bit & 1 for bit, at, n in turns if 1 << bit < n]
+    bits = []
+    for bit in range(max(grid).bit_length()):
+        bits += [(at >> bit) & 1 for at, count in zip(index, grid, strict=True) if 2**bit < count]
     return sum(value << place for place, value in enumerate(bits))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 import threading
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorstore
@@ -19,19 +19,24 @@ from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 from cascade_dask.image.formats.stored import Located
 from cascade_dask.image.source import CHUNKS_LISTED
+from cascade_dask.storage.kvstore import KvStore
 from cascade_dask.storage.location import Location
 from cascade_dask.storage.threads import REQUESTS
 
-# By default a dead endpoint is tried for a quarter of an hour, and a stalled transfer for ever.
+# By default a dead endpoint is tried for a quarter of an hour.
 RETRIES = {"max_retries": 5, "initial_delay": "0.1s", "max_delay": "2s"}
-LOOK_S = 3.0
-os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "30")
+
+CHECK_SERVER_S = 3.0
+"""How often, during a slow read, the server is asked whether it still answers."""
+
+STALLED_S = 600.0
+"""When a remote read is given up though the server answers. tensorstore would wait for a stalled transfer for ever."""
 
 _METADATA = {"zarr": ".zarray", "zarr3": "zarr.json", "n5": "attributes.json", "neuroglancer_precomputed": "info"}
 
 
 class UnsupportedError(OSError):
-    """tensorstore has fetched something, and does not accept it."""
+    """tensorstore cannot reach an array, or does not accept its metadata."""
 
 
 _ERRORS = {
@@ -41,65 +46,104 @@ _ERRORS = {
 }
 
 
+class Opened(NamedTuple):
+    """An open array, with the key-value store that it was opened on and the context that holds its credentials."""
+
+    array: Any
+    kvstore: KvStore
+    context: tensorstore.Context
+
+
+@dataclass
+class _Handle:
+    """The open array that the threads of one process share."""
+
+    opened: Opened | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
 @dataclass(eq=False)
 class TensorStored(Located):
-    """Indices start at 0. N5 and precomputed, which put x first, are seen with their axes reversed."""
+    """An array that tensorstore reads by `spec`.
+
+    Indices start at 0. N5 and precomputed, which put x first, are seen with their axes reversed.
+    """
 
     spec: dict[str, Any]
 
     @classmethod
     def open(cls, location: Location, spec: dict[str, Any]) -> Self:
-        array = cls((), np.dtype("u1"), (), 0, location, spec)
-        store = array._open(location.kvstore())
-        chunks = tuple(n or 1 for n in store.chunk_layout.read_chunk.shape or store.shape)
+        store = cls((), np.dtype("u1"), (), 0, location, spec).store
+        # An axis that is empty, or not cut into chunks, has the chunk size 0.
+        chunks = tuple(max(n, 1) for n in store.chunk_layout.read_chunk.shape or store.shape)
         fill = 0 if store.fill_value is None else store.fill_value.flat[0]
         return cls(store.shape, store.dtype.numpy_dtype, chunks, fill, location, spec)
 
-    def context(self) -> tensorstore.Context:
-        context: dict[str, Any] = {"cache_pool": {"total_bytes_limit": self.cache_bytes(self.location)}}
-        for service in ("http", "s3"):
-            context |= {f"{service}_request_retries": RETRIES, f"{service}_request_concurrency": {"limit": REQUESTS}}
-        return tensorstore.Context(context)
-
-    def _open(self, kvstore: dict[str, Any] | None) -> Any:
-        """The metadata is read each time: to a worker that cannot see the image, every chunk would be absent."""
+    def _open(self, kvstore: KvStore) -> Opened:
+        """Open the array. Its metadata is read each time: to a worker that cannot see it, every chunk is absent."""
         forks.require_threads("tensorstore")
-        spec = {**self.spec, "kvstore": kvstore, "recheck_cached_data": False, "recheck_cached_metadata": False}
-        store = self.result(tensorstore.open(spec, read=True, context=self.context()))
-        store = store[tensorstore.d[:].translate_to[0]] if store.rank else store
-        return store if self.spec["driver"].startswith("zarr") else store.T
+        resources: dict[str, Any] = {"cache_pool": {"total_bytes_limit": self.cache_bytes(self.location)}}
+        for driver in ("http", "s3"):
+            resources[f"{driver}_request_retries"] = RETRIES
+            resources[f"{driver}_request_concurrency"] = {"limit": REQUESTS}
+        spec = {**self.spec, "kvstore": kvstore.spec, "recheck_cached_data": False, "recheck_cached_metadata": False}
+        with kvstore.credentials() as credentials:
+            context = tensorstore.Context(resources | credentials)
+            array = self.result(tensorstore.open(spec, read=True, context=context))
+        if array.rank:
+            array = array[tensorstore.d[:].translate_to[0]]
+        if not self.spec["driver"].startswith("zarr"):
+            array = array.T
+        return Opened(array, kvstore, context)
 
     @cached_property
-    def _opened(self) -> tuple[threading.Lock, dict[str, Any]]:
-        return threading.Lock(), {}
+    def _handle(self) -> _Handle:
+        return _Handle()
+
+    def opened(self) -> Opened:
+        """The open array. A remote one is opened again when its credentials have been renewed."""
+        handle = self._handle
+        with handle.lock:
+            opened = handle.opened
+            if opened and self.location.is_local:
+                return opened
+            kvstore = self.location.kvstore()
+            if kvstore is None:
+                raise UnsupportedError(f"tensorstore cannot reach {self.location}")
+            if opened is None or opened.kvstore != kvstore:
+                opened = handle.opened = self._open(kvstore)
+            return opened
 
     @property
     def store(self) -> Any:
-        lock, last = self._opened
-        with lock:
-            if not last or not self.location.is_local:
-                kvstore = self.location.kvstore()
-                if kvstore != last.get("kvstore"):  # Its credentials were renewed.
-                    last.update(store=self._open(kvstore), kvstore=kvstore)
-            return last["store"]
+        """The open array as tensorstore's `TensorStore`."""
+        return self.opened().array
 
     def result(self, future: Any) -> Any:
+        """The result of one of tensorstore's futures. Its errors are raised as OSError, without credentials."""
         try:
-            while True:
-                try:
-                    return future.result(timeout=LOOK_S)
-                except TimeoutError:
-                    # A slow read may go on for as long as the server answers.
-                    (self.location / _METADATA[self.spec["driver"]]).content()
+            return self._wait(future)
         except ValueError as error:
             # What follows in brackets includes the request's headers and the server's echo of them.
             text = re.split(r" \[[\w ]+=| with body:", str(error))[0]
             text = redact(re.sub(r'\?[^"\s]+', "", text))
             kind = _ERRORS.get(text.partition(":")[0], OSError)
-            # To a user, a chunk that is not accepted is just one that cannot be read.
-            raise (OSError if kind is UnsupportedError and self.shape else kind)(text) from None
+            if kind is UnsupportedError and self.shape:
+                # The array has been opened, so this is a chunk that cannot be read, and no other library would help.
+                kind = OSError
+            raise kind(text) from None
         finally:
             future.cancel()
+
+    def _wait(self, future: Any) -> Any:
+        deadline = time.monotonic() + STALLED_S
+        while self.location.is_local or time.monotonic() < deadline:
+            try:
+                return future.result(timeout=CHECK_SERVER_S)
+            except TimeoutError:
+                (self.location / _METADATA[self.spec["driver"]]).content()
+        self._handle.opened = None  # Or the next read of these chunks would wait for the same transfer.
+        raise TimeoutError(f"a read of {self.location} has not ended after {STALLED_S:.0f} s")
 
     def read(self, box: Box) -> Array:
         return np.asarray(self.result(self.store[box.slices].read()))

@@ -12,10 +12,10 @@ from cascade_dask.storage.location import Location
 
 
 def open_array(location: Location, version: int) -> Stored:
-    if location.kvstore():
-        # tensorstore refuses some codecs and loose metadata that zarr-python reads.
-        with suppress(UnsupportedError):
-            return TensorStored.open(location, {"driver": "zarr3" if version == 3 else "zarr"})
+    """The array at `location`, in `version` 2 or 3 of the format."""
+    # tensorstore refuses some protocols, codecs and loose metadata that zarr-python reads.
+    with suppress(UnsupportedError):
+        return TensorStored.open(location, {"driver": "zarr3" if version == 3 else "zarr"})
     from cascade_dask.image.formats.zarr_python import ZarrStored
 
     name = "zarr.json" if version == 3 else ".zarray"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +21,7 @@ from cascade_dask.storage.threads import each
 
 
 class _Store(MemoryStore):
-    """Gives zarr-python the same credentials, patience and errors as every other reader."""
+    """A store that reads through `Location`, for the same credentials, retries and errors as every other format."""
 
     def __init__(self, location: Location) -> None:
         super().__init__(read_only=True)
@@ -34,12 +33,13 @@ class _Store(MemoryStore):
 
 
 def _bytes(file: Location, span: Any) -> bytes | None:
+    """A whole file, or the part that one of zarr-python's byte requests names. None if there is no such file."""
     if span is None:
         return file.content()
     try:
         if isinstance(span, RangeByteRequest):
             return file.parts([(span.start, span.end - span.start)])[0]
-        length = file.up_to(0, 1)[1]
+        _, length = file.up_to(0, 1)
         start = span.offset if isinstance(span, OffsetByteRequest) else max(length - span.suffix, 0)
         return file.parts([(start, max(length - start, 1))])[0]
     except FileNotFoundError:
@@ -47,19 +47,24 @@ def _bytes(file: Location, span: Any) -> bytes | None:
 
 
 def _array(location: Location, metadata: dict[str, Any]) -> Any:
-    with warnings.catch_warnings(action="ignore"):
-        return zarr.Array.from_dict(StorePath(_Store(location)), dict(metadata))
+    metadata = dict(metadata)
+    if metadata.get("filters") == []:  # Common, and harmless, but zarr-python warns of it.
+        metadata["filters"] = None
+    return zarr.Array.from_dict(StorePath(_Store(location)), metadata)
 
 
 @dataclass(eq=False)
 class ZarrStored(Chunked):
+    """An array that zarr-python decodes. `metadata` is the content of its file `name`."""
+
     name: str
     metadata: dict[str, Any]
 
     @classmethod
     def open(cls, location: Location, name: str, metadata: dict[str, Any]) -> ZarrStored:
         array = _array(location, metadata)
-        return cls(array.shape, np.dtype(array.dtype), array.chunks, array.fill_value or 0, location, name, metadata)
+        fill = 0 if array.fill_value is None else array.fill_value
+        return cls(array.shape, np.dtype(array.dtype), array.chunks, fill, location, name, metadata)
 
     @cached_property
     def array(self) -> Any:
