@@ -42,5 +42,10 @@ class KvStore:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "credentials")
             file.write_text("\n".join(lines) + "\n")
-            profile = {"type": "profile", "profile": "default", "credentials_file": str(file), "config_file": os.devnull}
+            profile = {
+                "type": "profile",
+                "profile": "default",
+                "credentials_file": str(file),
+                "config_file": os.devnull,
+            }
             yield {"aws_credentials": profile}

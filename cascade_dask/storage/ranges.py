@@ -57,7 +57,9 @@ class RemoteFile(io.RawIOBase):
     from there.
     """
 
-    def __init__(self, read_range: ReadRange, description: str, page_bytes: int, first_page: bytes, length: int) -> None:
+    def __init__(
+        self, read_range: ReadRange, description: str, page_bytes: int, first_page: bytes, length: int
+    ) -> None:
         self.held = (0, b"")
         self._read_range = read_range
         self._description = description

@@ -1,10 +1,10 @@
-"""Servers on loopback: files with byte ranges, Google's XML API, and BossDB."""
+"""Servers on loopback: files with byte ranges, Google Cloud Storage, and BossDB."""
 
 import contextlib
-import html
 import http.server
 import json
 import re
+import tempfile
 import threading
 import types
 from pathlib import Path
@@ -23,9 +23,11 @@ def running(answer):
 
         def do_GET(self):
             parts = urlsplit(self.path)
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             query = {key: values[0] for key, values in parse_qs(parts.query).items()}
-            request = types.SimpleNamespace(path=unquote(parts.path), query=query, headers=self.headers)
+            request = types.SimpleNamespace(
+                method=self.command, path=unquote(parts.path), query=query, headers=self.headers, body=sent
+            )
             server.asked.append(request)
             status, body, headers = server.before(request) or answer(request)
             server.sent += len(body)
@@ -34,10 +36,11 @@ def running(answer):
                 for name, value in {"Content-Length": len(body), **headers}.items():
                     self.send_header(name, value)
                 self.end_headers()
-                self.wfile.write(body * (self.command != "HEAD"))
+                if self.command != "HEAD":
+                    self.wfile.write(body)
             self.close_connection = "Content-Length" in headers
 
-        do_HEAD = do_POST = do_GET
+        do_HEAD = do_POST = do_DELETE = do_GET
 
         def log_message(self, *_):
             pass
@@ -59,41 +62,89 @@ def running(answer):
 
 
 def files(root, listing=True, missing=404, ranges=True):
-    """An answer from a folder. It lists as Apache does, or as a bucket does when asked that way."""
+    """An answer from a folder, with index pages like Apache's."""
 
     def answer(request):
         path = Path(root, request.path.lstrip("/"))
-        if listing and "list-type" in request.query:
-            return 200, _bucket_page(path, request.query), {}
         if listing and path.is_dir():
-            names = ["?C=N;O=D", "../", "/", *(quote(item.name) + "/" * item.is_dir() for item in path.iterdir())]
-            return 200, "".join(f'<a href="{name}">link</a>' for name in names).encode(), {}
+            items = [f"{item.name}/" if item.is_dir() else item.name for item in path.iterdir()]
+            links = ["?C=N;O=D", "../", "/", *map(quote, items)]
+            return 200, "".join(f'<a href="{link}">link</a>' for link in links).encode(), {}
         if not path.is_file():
             return missing, b"", {}
-        content, span = path.read_bytes(), request.headers.get("Range")
+        content = path.read_bytes()
+        headers = {"ETag": f'"{path.stat().st_mtime_ns}"'}
+        span = request.headers.get("Range")
         if not (span and ranges):
-            return 200, content, {}
+            return 200, content, headers
         first, last = span.removeprefix("bytes=").split("-")
         start = int(first) if first else max(len(content) - int(last), 0)
         part = content[start : int(last) + 1 if first and last else None]
-        told = {"Content-Range": f"bytes {start}-{start + len(part) - 1}/{len(content)}"}
-        return (206, part, told) if part else (416, b"", {})
+        if not part:
+            return 416, b"", {}
+        return 206, part, headers | {"Content-Range": f"bytes {start}-{start + len(part) - 1}/{len(content)}"}
 
     return answer
 
 
-def _bucket_page(bucket, query, size=7):
-    folder, first = bucket / query.get("prefix", ""), int(query.get("continuation-token", 0))
-    items = sorted(folder.iterdir()) if folder.is_dir() else []
-    page = f"<NextContinuationToken>{first + size}</NextContinuationToken>" * (first + size < len(items))
-    for item in items[first : first + size]:
-        key = html.escape(str(item.relative_to(bucket)))
-        page += (
-            f"<CommonPrefixes><Prefix>{key}/</Prefix></CommonPrefixes>"
-            if item.is_dir()
-            else f"<Contents><Key>{key}</Key></Contents>"
-        )
-    return f'<ListBucketResult xmlns="http://doc.s3.amazonaws.com/2006-03-01">{page}</ListBucketResult>'.encode()
+def google(root, page_size=7):
+    """An answer as Google Cloud Storage's, where each folder of `root` is a bucket.
+
+    Objects are at their web addresses, and the JSON API lists, describes, uploads and deletes them.
+    """
+    download = files(root, listing=False)
+
+    def described(bucket, file):
+        return {"bucket": bucket.name, "name": file.relative_to(bucket).as_posix(), "size": str(file.stat().st_size)}
+
+    def page(bucket, query):
+        prefix, first = query.get("prefix", ""), int(query.get("pageToken", 0))
+        found = {}
+        for file in sorted(file for file in bucket.rglob("*") if file.is_file()):
+            key = file.relative_to(bucket).as_posix()
+            if key.startswith(prefix):
+                name, slash, _ = key.removeprefix(prefix).partition("/")
+                if slash and "delimiter" in query:
+                    found[f"{prefix}{name}/"] = None
+                else:
+                    found[key] = described(bucket, file)
+        chosen = list(found.items())[first : first + page_size]
+        listing = {"kind": "storage#objects", "items": [item for _, item in chosen if item]}
+        listing["prefixes"] = [key for key, item in chosen if not item]
+        if first + page_size < len(found):
+            listing["nextPageToken"] = str(first + page_size)
+        return listing
+
+    def upload(bucket, request):
+        boundary = re.search(r'boundary="?([^";]+)', request.headers["Content-Type"])[1]
+        parts = (b"\n" + request.body).split(f"\n--{boundary}".encode())[1:3]
+        about, content = (part.partition(b"\n\n")[2] for part in parts)
+        file = bucket / json.loads(about)["name"]
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=root, delete=False) as new:
+            new.write(content)
+        Path(new.name).replace(file)
+        return described(bucket, file)
+
+    def answer(request):
+        if not (call := re.fullmatch(r"(?:/upload|/download)?/storage/v1/b/([^/]+)/o/?(.*)", request.path)):
+            return download(request)
+        bucket = Path(root, call[1])
+        file = bucket / call[2]
+        if not call[2]:
+            reply = upload(bucket, request) if request.method == "POST" else page(bucket, request.query)
+        elif not file.is_file():
+            return 404, b"", {}
+        elif request.query.get("alt") == "media":
+            return download(types.SimpleNamespace(path=f"{call[1]}/{call[2]}", headers=request.headers))
+        elif request.method == "DELETE":
+            file.unlink()
+            return 204, b"", {}
+        else:
+            reply = described(bucket, file)
+        return 200, json.dumps(reply).encode(), {"Content-Type": "application/json"}
+
+    return answer
 
 
 def boss(levels, start=(0, 0, 0), token="public", status="DOWNSAMPLED", times=1, **channel):

@@ -29,7 +29,7 @@ class AwsProfile:
     def named(cls, name: str | None) -> "AwsProfile":
         """The profile under the environment as it is now."""
         variables = tuple((key, os.environ[key]) for key in os.environ if key.startswith("AWS_") or key == "HOME")
-        return shared((cls, name, variables), lambda: cls(name))
+        return shared(("aws", name, variables), lambda: cls(name))
 
     def session(self) -> Any:
         """A new botocore session, which reads the files afresh."""
@@ -44,7 +44,9 @@ class AwsProfile:
         session = self.session()
         if session.get_config_variable("ignore_configured_endpoint_urls"):
             return None
-        endpoint: str | None = ConfiguredEndpointProvider(session.full_config, session.get_scoped_config(), "s3").provide()
+        endpoint: str | None = ConfiguredEndpointProvider(
+            session.full_config, session.get_scoped_config(), "s3"
+        ).provide()
         return endpoint
 
     @cached_property

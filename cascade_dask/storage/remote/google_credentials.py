@@ -15,7 +15,7 @@ def access_token(token: Any) -> str:
     """A current access token for the storage option `token`.
 
     That is "google_default", "cloud", a file of credentials or its content, google-auth's credentials, or an access
-    token itself. The machine's own account is used only for "cloud": away from Google, asking for it takes long to fail.
+    token itself. The machine's own account is used only for "cloud": away from Google, asking for it is slow to fail.
     """
     if isinstance(token, str) and token not in ("google_default", "cloud") and not _is_file(token):
         return token

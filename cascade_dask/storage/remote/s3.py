@@ -107,7 +107,9 @@ class S3(Service):
             return AwsKeys(key, self._option("secret"), self._option("token"))
         if keys := self._profile().keys():
             return keys
-        raise PermissionError(f"the bucket {split_bucket(self.url)[0]} is not public, and no AWS credentials were found")
+        raise PermissionError(
+            f"the bucket {split_bucket(self.url)[0]} is not public, and no AWS credentials were found"
+        )
 
     def _region_at_amazon(self, bucket: str) -> str:
         """The region that a bucket lies in. tensorstore would ask Amazon's global address, which not all can reach."""

@@ -104,5 +104,7 @@ class S3FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
 def _server_error(url: str, response: Mapping[str, Any]) -> OSError:
     code = response["Error"].get("Code", "")
     metadata = response["ResponseMetadata"]
-    error = transport.status_error(url, metadata["HTTPStatusCode"], code, metadata["HTTPHeaders"].get("retry-after", ""))
+    error = transport.status_error(
+        url, metadata["HTTPStatusCode"], code, metadata["HTTPHeaders"].get("retry-after", "")
+    )
     return transport.TemporaryError(str(error)) if code in _TEMPORARY_CODES else error

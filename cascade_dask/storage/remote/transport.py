@@ -121,11 +121,13 @@ class Reply(NamedTuple):
             )
         sent = re.fullmatch(r"bytes (?P<start>\d+)-\d+/(?P<length>\d+)", self.content_range)
         if not sent or int(sent["start"]) != start:
-            raise OSError(f"{redact(self.url)} was asked for the bytes from {start}, and did not say that it sent those")
+            raise OSError(
+                f"{redact(self.url)} was asked for the bytes from {start}, and did not say that it sent those"
+            )
         return self.body, int(sent["length"])
 
     def _decoders(self) -> list[Callable[[bytes], bytes]]:
-        """A decoder for each compression that was applied. Buckets also give labels that mean none, as "aws-chunked"."""
+        """A decoder for each compression that was applied. Other labels, such as "aws-chunked", need none."""
         names = (name.strip() for name in self.content_encoding.lower().split(","))
         return [_DECODERS[name] for name in names if name in _DECODERS]
 
