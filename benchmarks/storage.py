@@ -6,13 +6,13 @@ import shutil
 
 import numpy as np
 import s3fs
+from helpers import minio
 
 import cascade_dask as cd
 from benchmarks.common import WORKERS, report, scratch, timed
 from benchmarks.models import HALO, prepare
 from benchmarks.proxy import proxy
 from cascade_dask.geometry import Box
-from tests.helpers import minio
 
 SHAPE, SOMAS, DELAY_S = (192, 512, 512), 6, 0.05
 
