@@ -40,15 +40,38 @@ _UNSET = _Unset(0.5)
 
 @dataclass(frozen=True)
 class Stage:
-    """A detector at a level. Foreground is `score > threshold`; objects under `min_size` are dropped.
+    """A detector at a level of the pyramid.
 
-    `block`, `halo`, `align` and `margin` take one number or one per axis, and with `min_size` count voxels of the
-    stage's level. `level`, `margin` and `min_size` also take units: "2 um", "200 um3". A gate's detections grow by
-    `margin` before they flag the next stage's blocks. `channel` is an index, a name or a list of them. A level
-    past the stored ones is computed by `downsample`, "mean" or "max". With `accept` on the last gate, blocks
-    that lie wholly above that score are filled without calling the last stage's detector. `threshold` is 0.5 by
-    default, and 0.4 for an SSD. `split` is the typical diameter of an object, in voxels or as in "12 um": given
-    that, the last stage divides objects that touch.
+    `block`, `halo`, `align` and `margin` take one number, or one for each axis. They and `min_size` count voxels of
+    the stage's level.
+
+    Parameters
+    ----------
+    detector
+        One of `cascade_dask.detectors`, a torch module, or a function from voxels to scores.
+    level
+        An index, where 0 is the finest, or a voxel size such as "2 um". A level that is not stored is computed.
+    threshold
+        Foreground is `score > threshold`. The default is 0.5, or 0.4 for an SSD.
+    min_size
+        Smaller objects are dropped. It may have a unit, as in "200 um3".
+    block
+        The shape of the blocks that are flagged and run. By default it suits the detector.
+    halo
+        How far around a block the detector must see. By default the detector states it, or it is measured.
+    align
+        The detector's stride: its inputs begin and end at multiples of this. By default it is measured.
+    margin
+        How far a gate's detections grow before they flag the next stage's blocks: 1 by default. It may have a unit.
+    channel
+        The channels that the detector sees: an index, a name or a list of them. By default, all.
+    downsample
+        How a level that is not stored is computed: "mean" or "max".
+    accept
+        On the last gate: blocks that lie wholly above this score become foreground without running the last stage.
+    split
+        On the last stage: the typical diameter of an object, in voxels or as in "12 um". Objects that touch are
+        then divided.
     """
 
     detector: Detector | Callable[..., Any]
@@ -67,11 +90,10 @@ class Stage:
 
     def __post_init__(self) -> None:
         detector = as_detector(self.detector)
+        threshold = detector.threshold if self.threshold is _UNSET else self.threshold
         clean: dict[str, Any] = {
             "detector": detector,
-            "threshold": validation.number(
-                "threshold", detector.threshold if self.threshold is _UNSET else self.threshold
-            ),
+            "threshold": validation.number("threshold", threshold),
             "downsample": validation.choice("downsample", self.downsample, ("mean", "max")),
             "level": _count_or_size("level", self.level),
             "min_size": _count_or_size("min_size", self.min_size),
@@ -107,10 +129,21 @@ class Stage:
 class Cascade:
     """Stages from coarse to fine. Every stage but the last is a gate.
 
-    `connectivity` is as in scikit-image, and full by default. `per_plane` keeps objects from joining across z.
-    `rule="chunk"` is the baseline of Athey et al.: a gate's positive block sends all that lies under it, and
-    objects are not followed, so they can be cut. `audit` is the share of the last stage's work that is added to
-    check skipped blocks: 0.05 by default, and 0 for none. `seed` fixes the samples of the audit and of calibration.
+    Parameters
+    ----------
+    stages
+        The gates, and then the stage whose objects are reported.
+    connectivity
+        Which voxels are neighbours, as in scikit-image. By default, all that touch.
+    rule
+        "footprint" flags the blocks that a gate's detections touch. "chunk" is the baseline of Athey et al.: a
+        gate's positive block flags all that lies under it, and objects are not followed, so they can be cut.
+    per_plane
+        Keep objects from joining across z.
+    audit
+        The share of the last stage's work that is added to check skipped blocks: 0.05 by default, and 0 for none.
+    seed
+        Fixes the samples of the audit and of calibration.
     """
 
     stages: Sequence[Stage]

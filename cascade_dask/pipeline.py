@@ -13,6 +13,7 @@ from typing import Any
 from cascade_dask import validation
 from cascade_dask.audit.run import enlarge_audit, run_audit
 from cascade_dask.cascade import Cascade
+from cascade_dask.engine.block_checks import verify
 from cascade_dask.engine.driver import first_blocks, run_gate, run_last
 from cascade_dask.engine.image_check import ImageCheck
 from cascade_dask.engine.plan import Plan, resolve
@@ -20,7 +21,6 @@ from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.reach import require_reach
 from cascade_dask.engine.settle import BlocksChanged
 from cascade_dask.engine.shipping import on_workers
-from cascade_dask.engine.stage_scan import verify
 from cascade_dask.engine.stages import resolve_stages
 from cascade_dask.engine.store import RunStore
 from cascade_dask.errors import InputError, RunError, wrap_errors

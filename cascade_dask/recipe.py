@@ -33,7 +33,13 @@ RECIPE = Kind("a recipe", _is_recipe)
 
 
 def load_cascade(path: str | os.PathLike[str]) -> Cascade:
-    """Read a recipe. No code that it names runs until a stage does."""
+    """Read a recipe. No code that it names runs until a stage does.
+
+    Parameters
+    ----------
+    path
+        A TOML file. The files and modules that it names are found relative to it.
+    """
     if Path(path).suffix.lower() in (".tif", ".tiff", ".svs", ".zarr", ".n5", ".ims", ".h5", ".npy", ".png", ".jpg"):
         raise InputError(f"the recipe is {os.fspath(path)!r}, which looks like an image. The recipe comes first.")
     file, content = validation.toml("recipe", path)
@@ -59,12 +65,19 @@ def cascade_files(cascade: Cascade) -> list[str]:
 def save_cascade(cascade: Cascade, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Write a recipe. Every detector must be one that a recipe can name.
 
-    A recipe that this function wrote is replaced, and one that was written by hand only with `overwrite`. Any other
-    file is refused.
+    Parameters
+    ----------
+    cascade
+        The cascade to save.
+    path
+        The TOML file. A recipe that this function wrote is replaced, and any file that is no recipe is refused.
+    overwrite
+        Also replace a recipe that was written by hand.
     """
     overwrite = overwrite or _is_as_saved(validation.path("the output", path))
     file = check_output(path, RECIPE, cascade_files(cascade), overwrite)
-    folder, content = file.parent, cascade.settings()
+    folder = file.parent
+    content = cascade.settings()
     for index, (stage, settings) in enumerate(zip(cascade.stages, content["stage"], strict=True)):
         target, source = (getattr(stage.model, key, None) for key in ("target", "path"))
         if not isinstance(target, Target | None) or not isinstance(source, str | os.PathLike | None):

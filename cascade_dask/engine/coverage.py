@@ -10,8 +10,8 @@ import numpy as np
 from cascade_dask.errors import wrap_errors
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet, Tiling
-from cascade_dask.results import names
 from cascade_dask.results.masks import Reason
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 _REASONS = (Reason.FLAGGED, Reason.FOLLOWED, Reason.SAMPLED, Reason.ACCEPTED)

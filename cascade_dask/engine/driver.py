@@ -6,6 +6,7 @@ import logging
 
 import numpy as np
 
+from cascade_dask.engine.block_checks import verify
 from cascade_dask.engine.coverage import Coverage
 from cascade_dask.engine.hints import shuffled
 from cascade_dask.engine.journal import BlockDigest, GateOutput, Journal
@@ -13,7 +14,7 @@ from cascade_dask.engine.layout import StagePlan, first_mask
 from cascade_dask.engine.merge.tree import MergeTree
 from cascade_dask.engine.plan import Plan
 from cascade_dask.engine.settle import scan_until_settled
-from cascade_dask.engine.stage_scan import StageScan, verify
+from cascade_dask.engine.stage_scan import StageScan
 from cascade_dask.engine.store import FinishedStage, RunStore
 from cascade_dask.errors import InputError
 from cascade_dask.executor.base import Executor
@@ -107,7 +108,7 @@ def _find_objects(
         limit = None if is_first_gate else store.max_blocks
         scan = StageScan(executor, stage_plan, journal, given.flagged, filled=given.filled, max_blocks=limit)
         if scan.resume() and (stage_plan.is_gate or not store.samples_are_verified):
-            verify(executor, stage_plan, scan.witnesses, str(store.folder))
+            verify(executor, stage_plan, scan.digests, str(store.folder))
         scan.filled -= scan.sampled
         scan.run(store.progress)
         return scan
@@ -162,7 +163,7 @@ def _finish_stage(store: RunStore, scan: StageScan, tree: MergeTree, blocks: dic
         "seconds": round(scan.seconds, 3),
         "worker_seconds": round(scan.detector_seconds, 3),
     }
-    store.stages.append(FinishedStage(counts, scan.witnesses))
+    store.stages.append(FinishedStage(counts, scan.digests))
     total = scan.plan.tiling.blocks.count
     store.progress.finish(f"{blocks_run:,} of {total:,} blocks, {tree.objects:,} objects, {scan.seconds:.1f} s")
     return store.stages[-1]

@@ -1,4 +1,4 @@
-"""Checksums of the foreground on a block's faces, by which neighbours vouch for each other.
+"""Checksums of the foreground on a block's faces, which show whether the halo is enough.
 
 Two neighbours both score the two layers of voxels that meet at their common face, one of them from its halo. If the
 halo is enough, they find the same foreground there. A face's id is that of its lower block, times the number of
@@ -16,24 +16,26 @@ from cascade_dask.geometry import Grid, Ints
 from cascade_dask.image import Array
 
 
-def face_checksums(plan: StagePlan, cut: BlockInput, scores: Array) -> Iterator[tuple[int, int]]:
-    """The id and checksum of each face that has foreground. `scores` are those of the cut's whole patch.
+def face_checksums(plan: StagePlan, block_input: BlockInput, scores: Array) -> Iterator[tuple[int, int]]:
+    """The id and checksum of each face that has foreground. `scores` are those of its whole patch.
 
     The upper block's checksum is negative, so the two cancel if they agree.
     """
     grid, threshold = plan.tiling.blocks, plan.stage.threshold
     axes = len(grid.shape)
-    plane = np.array(cut.core.lo[: axes - scores.ndim]).tobytes()
+    plane = np.array(block_input.core.lo[: axes - scores.ndim]).tobytes()
     blocks_per_step = 1
     for own_axis in reversed(range(scores.ndim)):
-        axis, keep = own_axis + axes - scores.ndim, cut.keep[own_axis]
+        axis, keep = own_axis + axes - scores.ndim, block_input.keep[own_axis]
         sides = [
-            (cut.core.lo[axis] > 0, cut.block - blocks_per_step, keep.start, -1),
-            (cut.core.hi[axis] < grid.extent[axis], cut.block, keep.stop, 1),
+            (block_input.core.lo[axis] > 0, block_input.block - blocks_per_step, keep.start, -1),
+            (block_input.core.hi[axis] < grid.extent[axis], block_input.block, keep.stop, 1),
         ]
         for has_neighbour, lower_block, at, sign in sides:
             if has_neighbour and plan.window.halo[axis]:
-                layers = scores[*cut.keep[:own_axis], at - 1 : at + 1, *cut.keep[own_axis + 1 :]] > threshold
+                layers = (
+                    scores[*block_input.keep[:own_axis], at - 1 : at + 1, *block_input.keep[own_axis + 1 :]] > threshold
+                )
                 if layers.any():
                     yield lower_block * axes + axis, sign * (1 + zlib.crc32(plane + layers.tobytes()))
         blocks_per_step *= grid.shape[axis]

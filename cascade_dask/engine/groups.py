@@ -8,31 +8,32 @@ from cascade_dask.engine.stages import ResolvedStage
 from cascade_dask.engine.window import ReadWindow
 from cascade_dask.geometry import Box, Grid, Ints, Shape
 from cascade_dask.geometry.blocks import Tiling
-from cascade_dask.image import Image
 
+# A group is one shard of the labels, which one task paints in memory, and one integer of a mask.
 _GROUP_VOXELS = 2**24
 _GROUP_BLOCKS = 2**12
-_JOB_GROUPS = 256
+_TASK_GROUPS = 256
 # About a gigabyte of voxels, which is seconds of work for the cheapest detector.
-_JOB_GROUPS_UNDER_WIDE_CHUNKS = 32
+_TASK_GROUPS_UNDER_WIDE_CHUNKS = 32
 # Scratch is taken to hold this much on any machine, since blocks must not depend on the disk at hand.
 _UNDER_BLOCK_BYTES = 2**31
 # As deep as a block of a stored level.
 _LEAST_STORED_SIDE = 64
 
 
-def thinned(block: Shape, bound: ResolvedStage, image: Image, window: ReadWindow) -> Shape:
+def thinned(block: Shape, stage: ResolvedStage, window: ReadWindow) -> Shape:
     """A gate's `block`, cut thinner across chunks that are wider than it, where scratch might not hold those under it.
 
     A cube of a computed level can lie over thousands of planes, which each of its neighbours would decode again.
     """
-    stored = image.levels[min(bound.level_index, len(image) - 1)]
-    step = np.divide(bound.level.factors, stored.factors)
+    image = stage.image
+    stored = image.levels[min(stage.level_index, len(image) - 1)]
+    step = np.divide(stage.level.factors, stored.factors)
     least = np.maximum(_LEAST_STORED_SIDE / step, np.multiply(window.halo, 4))
     sides = np.array(block)
     while (sides * step < stored.chunks).any() and not any(window.tile):
         chunks = np.ceil(sides * step / stored.chunks)
-        under = math.prod((chunks * stored.chunks).tolist()) * len(bound.channels) * image.dtype.itemsize
+        under = math.prod((chunks * stored.chunks).tolist()) * len(stage.channels) * image.dtype.itemsize
         halves = np.ceil(sides / 2 / window.align).astype(int) * window.align
         can_halve = (chunks > 1) & (halves >= least) & (halves < sides)
         if under <= _UNDER_BLOCK_BYTES or not can_halve.any():
@@ -42,35 +43,37 @@ def thinned(block: Shape, bound: ResolvedStage, image: Image, window: ReadWindow
     return tuple(sides.tolist())
 
 
-def blocks_per_group(bound: ResolvedStage, block: Shape, image: Image) -> Shape:
-    """Near a cube, but first as long as a stored chunk, so that few groups decode each one."""
-    stored = image.levels[min(bound.level_index, len(image) - 1)]
-    budget = _GROUP_VOXELS * math.prod(stored.factors) / math.prod(bound.level.factors)
-    count, size = [1] * len(block), list(block)
+def blocks_per_group(stage: ResolvedStage, block: Shape) -> Shape:
+    """The shape of a group, in blocks: near a cube, but first as long as a chunk, so that few groups decode it."""
+    image = stage.image
+    stored = image.levels[min(stage.level_index, len(image) - 1)]
+    budget = _GROUP_VOXELS * math.prod(stored.factors) / math.prod(stage.level.factors)
+    count = [1] * len(block)
+    size = list(block)
     while 2 * math.prod(size) <= budget and 2 * math.prod(count) <= _GROUP_BLOCKS:
-        short = [axis for axis, n in enumerate(size) if n < bound.level.shape[axis]]
+        short = [axis for axis, n in enumerate(size) if n < stage.level.shape[axis]]
         if not short:
             break
-        axis = min(short, key=lambda a: (size[a] >= bound.level.chunks[a], image.axes[a] == "t", size[a], -a))
+        axis = min(short, key=lambda a: (size[a] >= stage.level.chunks[a], image.axes[a] == "t", size[a], -a))
         count[axis] *= 2
         size[axis] *= 2
     return tuple(count)
 
 
-def groups_per_job(bound: ResolvedStage, tiling: Tiling) -> int:
-    """The most groups in a job. Where they share chunks, long jobs would each need planes of their own in scratch."""
-    share_chunks = Box.of(bound.level.chunks).cells(tiling.groups.cell).size > 1
-    return _JOB_GROUPS_UNDER_WIDE_CHUNKS if share_chunks else _JOB_GROUPS
+def groups_per_task(stage: ResolvedStage, tiling: Tiling) -> int:
+    """The most groups in a task. Where they share chunks, long tasks would each need planes of their own in scratch."""
+    share_chunks = Box.of(stage.level.chunks).cells(tiling.groups.cell).size > 1
+    return _TASK_GROUPS_UNDER_WIDE_CHUNKS if share_chunks else _TASK_GROUPS
 
 
-def running_order(bound: ResolvedStage, tiling: Tiling, groups: Ints) -> Ints:
+def running_order(stage: ResolvedStage, tiling: Tiling, groups: Ints) -> Ints:
     """`groups` in the order in which they should run, so that those which share chunks follow each other.
 
     A chunk that is larger than a group, such as a plane, is then done with before the next is decoded, and scratch
     needs room only for those under a few groups. Within such chunks, raster order is that of their voxels in scratch.
     """
     grid = tiling.groups
-    per_chunk = Box.of(bound.level.chunks).cells(grid.cell).hi
+    per_chunk = Box.of(stage.level.chunks).cells(grid.cell).hi
     chunks = Grid(grid.shape, per_chunk)
     groups = np.sort(groups)
     under, member = np.unique(chunks.ids(grid.indices(groups) // per_chunk), return_inverse=True)

@@ -13,7 +13,11 @@ from cascade_dask.geometry import Box, Ints
 from cascade_dask.image import Array
 
 _NEAR_BLOCKS = 2**13
+"""The most near misses that are kept. An audit samples fewer."""
 _MAX_POOLED = 2**22
+"""Near misses are not looked for in a gate's block that lies over more of the next stage's blocks than this."""
+_SAMPLE_STRIDE = 7
+"""A block's usual score is the median of every so many voxels. A prime does not line up with a periodic pattern."""
 _NONE = np.empty(0, np.int64)
 
 
@@ -37,7 +41,8 @@ class Hints(NamedTuple):
     def join(cls, parts: list[Hints]) -> Hints:
         near, scores, sure, faces = map(np.concatenate, zip(cls(), *parts, strict=True))
         order = np.lexsort((shuffled(near), -scores))
-        best = order[np.sort(np.unique(near[order], return_index=True)[1])][:_NEAR_BLOCKS]
+        _, first_of_each = np.unique(near[order], return_index=True)
+        best = order[np.sort(first_of_each)][:_NEAR_BLOCKS]
         return cls(near[best], scores[best], sure, _uncancelled(faces))
 
     @classmethod
@@ -46,12 +51,13 @@ class Hints(NamedTuple):
         gate, after = plan.stage, plan.watched_stage
         assert after is not None
         # Near means past half-way from the block's usual score to the threshold.
-        usual = scores[(slice(None, None, 7),) * scores.ndim].astype(np.float64)
+        usual = scores[(slice(None, None, _SAMPLE_STRIDE),) * scores.ndim].astype(np.float64)
         floor = (min(float(np.median(usual)), gate.threshold) + gate.threshold) / 2
         is_sure = gate.accept is not None and peak > gate.accept
         if peak <= floor and not is_sure:
             return None
-        grid, scores = after.tiling.blocks, scores.reshape(box.shape)
+        grid = after.tiling.blocks
+        scores = scores.reshape(box.shape)
         spans = Spans.near(box, gate.level, gate.margin, after.stage.level, grid)
         hints = cls()
         if math.prod(map(len, spans.blocks)) <= _MAX_POOLED:
@@ -64,12 +70,14 @@ class Hints(NamedTuple):
         return hints
 
     def accepted(self) -> Ints:
-        """The blocks all of whose parts are sure."""
-        blocks, first, member = np.unique(self.sure[:, 0], return_index=True, return_inverse=True)
-        return np.asarray(blocks[np.bincount(member, self.sure[:, 1]) == self.sure[first, 2]])
+        """The blocks that lie wholly above `accept`, in all their parts."""
+        part_blocks, part_voxels, block_voxels = self.sure.T
+        blocks, first, member = np.unique(part_blocks, return_index=True, return_inverse=True)
+        return np.asarray(blocks[np.bincount(member, part_voxels) == block_voxels[first]])
 
 
 def _uncancelled(faces: Ints) -> Ints:
+    """A row for each face whose checksums do not add up to 0."""
     ids, checksums = faces.T
     ids, member = np.unique(ids, return_inverse=True)
     totals = np.zeros(len(ids), np.int64)
@@ -79,4 +87,5 @@ def _uncancelled(faces: Ints) -> Ints:
 
 def shuffled(ids: Ints) -> Array:
     """Sort keys that put ids in a fixed order which looks random."""
+    # Fibonacci hashing: the factor is 2**64 divided by the golden ratio.
     return ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)

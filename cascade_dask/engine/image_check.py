@@ -16,14 +16,16 @@ from cascade_dask.image import Image
 from cascade_dask.image.checksums import checksum
 from cascade_dask.image.stamp import Stamp
 from cascade_dask.progress import Progress
-from cascade_dask.results import names
 from cascade_dask.results.claim import Claim
 from cascade_dask.retry import retried
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 _RECORDS_PER_PART = 256
 _TASKS_PER_SLOT = 4
 _STAMP = f"{names.CHECKSUMS}/stamp.json"
+_JOURNAL_LAYOUT = 2
+"""Raised whenever the files for resuming change. Results still open, but runs of another layout cannot go on."""
 _REMEDY = "Give a new folder, or overwrite (--overwrite) to replace it."
 
 
@@ -50,6 +52,11 @@ class ImageCheck:
             raise InputError(
                 f"{folder} has no record of the voxels that its run read ({_STAMP}), so the image cannot "
                 f"be shown to be the same. A finished result still opens. {_REMEDY}"
+            )
+        if saved.get("journal") != _JOURNAL_LAYOUT:
+            raise InputError(
+                f"{folder} holds a run of another release of cascade-dask, which this one cannot resume or check. "
+                f"A finished result still opens. {_REMEDY}"
             )
         parts = self._parts()
         if len(parts) < saved["parts"]:
@@ -86,10 +93,10 @@ class ImageCheck:
         return [name for name in self.claim.folder.own_files(names.CHECKSUMS) if name.endswith(".npz")]
 
     def _save(self, parts: int) -> None:
-        self.claim.folder.write_json(_STAMP, {"stamp": self.stamp.saved, "parts": parts})
+        self.claim.folder.write_json(_STAMP, {"stamp": self.stamp.saved, "parts": parts, "journal": _JOURNAL_LAYOUT})
 
     def _compare(self, files: list[str]) -> None:
-        """Many files are shared out among the tasks, and the reads of few files."""
+        """Repeat the reads that `files` list. A task gets several files if they are many, or else a share of one."""
         if not files:
             return
         self.progress.start("checking the image")
@@ -116,6 +123,7 @@ def _read_log(folder: Folder, name: str) -> ReadLog:
 
 
 def keep_checksums(claim: Claim, records: list[str], name: str) -> None:
+    """Copy the checksums in the journal's `records` to the file `name`, which outlasts the journal."""
     log = ReadLog.join(_read_log(claim.folder, record) for record in records)
     claim.confirm()
     claim.folder.write_arrays(name, log.arrays(), durable=True)

@@ -97,12 +97,15 @@ class AbsentChunks:
         ]
         boxes = [self._chunks.box(chunk) for chunk in fresh] if finer_levels else []
         absent = [box for box, exists in zip(boxes, self.source.stored(boxes, channel), strict=True) if not exists]
-        for finer in finer_levels if absent else ():
-            self._check_finer(slab, absent, channel, finer)
+        if absent:
+            for finer in finer_levels:
+                self._check_finer(slab, absent, channel, finer)
         self._passed.update((chunk, channel) for chunk in fresh)
 
     def _check_coarser(self, area: Box, blank: list[int], channel: int, coarser: int) -> None:
-        level, source = self.image.levels[coarser], self.image.sources[coarser]
+        """Fail if a coarser level has data over chunks that are absent."""
+        level = self.image.levels[coarser]
+        source = self.image.sources[coarser]
         window = map_box(area, self.level, level)
         over_blank = self._over_blank(window, level, area, blank)
         if not over_blank.any():
@@ -135,7 +138,7 @@ class AbsentChunks:
                 raise self._incomplete(self._chunks.box(self._chunks.ids(middle // self.level.chunks)[0]), coarser)
 
     def _margin(self, coarse: Level) -> list[int]:
-        """A coarse voxel on a chunk's border may have been made from its neighbour, so one more must lie inside."""
+        """How many coarse voxels on a chunk's border are ignored, since they may be made from its neighbour."""
         sizes = zip(coarse.factors, self.level.factors, strict=True)
         return [int(coarse_factor != factor) for coarse_factor, factor in sizes]
 
@@ -154,7 +157,9 @@ class AbsentChunks:
         return flags
 
     def _check_finer(self, slab: Slab, absent: list[Box], channel: int, finer: int) -> None:
-        fine, source = self.image.levels[finer], self.image.sources[finer]
+        """Fail if a finer level has data under the `absent` chunks that should show in them."""
+        fine = self.image.levels[finer]
+        source = self.image.sources[finer]
         ratio = np.divide(self.level.factors, fine.factors)
         step = tuple(np.ceil(ratio).astype(int).tolist())
         is_aligned = (ratio == step).all() and self.level.offset == fine.offset
@@ -166,7 +171,9 @@ class AbsentChunks:
             areas.append(under.intersect(Box.of(self.level.shape).scale(step)))
         most_read = _FINER_CHUNKS if finer == self.index - 1 else _DISTANT_CHUNKS_READ
         for box, under, exists in zip(absent, areas, source.stored(areas, channel), strict=True):
-            for chunk in islice(self._stored_within(under, finer, channel), most_read if exists else 0):
+            if not exists:
+                continue
+            for chunk in islice(self._stored_within(under, finer, channel), most_read):
                 for part in _readable(chunk.cells(step).scale(step).intersect(under), step):
                     if self._shows_data(slab, part, finer, channel, step):
                         raise self._incomplete(box, finer)
@@ -185,7 +192,9 @@ class AbsentChunks:
             yield from compress(chunks, self.image.sources[finer].stored(chunks, channel))
 
     def _shows_data(self, slab: Slab, part: Box, finer: int, channel: int, step: tuple[int, ...]) -> bool:
-        source, fill = self.image.sources[finer], self.source.fill
+        """Whether `part` of a finer level, shrunk by `step`, could not have come out as an absent chunk."""
+        source = self.image.sources[finer]
+        fill = self.source.fill
         voxels = source.read(part, [channel])[0]
         if _is_fill(voxels, fill).all() or _is_fill(voxels, source.fill).all():
             return False
@@ -217,7 +226,8 @@ class AbsentChunks:
 
     def _would_pass(self, rebuilt: Array) -> bool:
         """Whether the stage finds foreground in the rebuilt voxels that it does not find in an absent chunk."""
-        window, fill = self.plan.window, self.source.fill
+        window = self.plan.window
+        fill = self.source.fill
         rounding = 0 if rebuilt.dtype.kind == "f" else 1
         if any(window.tile) or np.abs(rebuilt - np.float64(fill)).max() <= rounding:
             return False

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cascade_dask.cascade import Cascade
-from cascade_dask.engine.layout import StagePlan, lay_out, whole_block
+from cascade_dask.engine.block_shape import whole_block
+from cascade_dask.engine.layout import StagePlan, lay_out
 from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.probe.trial import probe, try_block
 from cascade_dask.engine.stages import resolve_stages

@@ -18,10 +18,11 @@ from cascade_dask.image.checksums import LoggedSource
 from cascade_dask.retry import retried
 
 _SLAB_BYTES = 2**24
+"""Enough for a read's own cost not to matter, and little for a worker to hold twice."""
 
 
 class Slab(NamedTuple):
-    """`voxels` has shape (channels, *axes) and holds `box`: all that the blocks `ids` need, and nothing more."""
+    """Neighbouring blocks `ids`, read at once. `voxels` has shape (channels, *axes), and holds `box` and no more."""
 
     ids: Ints
     box: Box
@@ -39,8 +40,11 @@ class BlockInput(NamedTuple):
 
 
 class Reader:
+    """Reads one stage's voxels for a task, and keeps a checksum of each read."""
+
     def __init__(self, plan: StagePlan) -> None:
-        self.plan, self.image = plan, plan.image
+        self.plan = plan
+        self.image = plan.image
         self.source = LoggedSource(plan.stage.source)
         self.reads_voxels = plan.stage.detector.reads_voxels
         self.grid = plan.tiling.blocks
@@ -72,27 +76,31 @@ class Reader:
         return Slab(ids[:1], box, self.read(box, self.plan.stage.channels, int(ids[0])))
 
     def cuts(self, slab: Slab, bounds: tuple[Ints, Ints] | None = None) -> Iterator[BlockInput]:
-        """`bounds` replace those of the slab's blocks."""
+        """The detector's input for each block of `slab`. `bounds` are corners that replace those of its blocks."""
         window = self.plan.window
-        lead = len(window.halo) - window.ndim
+        plane_axes = len(window.halo) - window.ndim
         lo, hi = bounds or self.grid.bounds(slab.ids)
         first, stop = window.scored(lo, hi, self.grid.extent)
         wanted_lo, wanted_hi = first - window.trim, stop + window.trim
-        inside = ((wanted_lo >= slab.box.lo) & (wanted_hi <= slab.box.hi)).all(axis=1)
-        places = (wanted_lo - slab.box.lo, wanted_hi - slab.box.lo, (lo - first)[:, lead:], (hi - first)[:, lead:])
-        columns = (slab.ids, inside, lo, hi, wanted_lo, wanted_hi, *places)
-        for block, is_inside, *row in zip(*(column.tolist() for column in columns), strict=True):
-            core, wanted = Box(tuple(row[0]), tuple(row[1])), Box(tuple(row[2]), tuple(row[3]))
-            voxels = slab.voxels[:, *map(slice, row[4], row[5])] if is_inside else padded(slab.voxels, slab.box, wanted)
-            keep = tuple(map(slice, row[6], row[7]))
-            if not lead:
+        inside: Array = np.asarray(((wanted_lo >= slab.box.lo) & (wanted_hi <= slab.box.hi)).all(axis=1))
+        # All blocks' corners are computed at once, since small blocks would spend their time here.
+        for block, is_inside, core, wanted, in_slab, keep in zip(
+            slab.ids.tolist(),
+            inside.tolist(),
+            _boxes(lo, hi),
+            _boxes(wanted_lo, wanted_hi),
+            _slices(wanted_lo - slab.box.lo, wanted_hi - slab.box.lo),
+            _slices((lo - first)[:, plane_axes:], (hi - first)[:, plane_axes:]),
+            strict=True,
+        ):
+            voxels = slab.voxels[:, *in_slab] if is_inside else padded(slab.voxels, slab.box, wanted)
+            if not plane_axes:
                 yield BlockInput(block, core, Patch(voxels, wanted, self.grid.extent), keep, slab)
                 continue
-            for plane in np.ndindex(*core.shape[:lead]):
-                at = tuple(a + b for a, b in zip(core.lo, plane, strict=False))
-                after = tuple(a + 1 for a in at)
-                thin_core, thin = (Box(at + box.lo[lead:], after + box.hi[lead:]) for box in (core, wanted))
-                yield BlockInput(block, thin_core, Patch(voxels[:, *plane], thin, self.grid.extent), keep, slab)
+            for plane in np.ndindex(*core.shape[:plane_axes]):
+                at = tuple(start + offset for start, offset in zip(core.lo, plane, strict=False))
+                patch = Patch(voxels[:, *plane], _plane_of(wanted, at), self.grid.extent)
+                yield BlockInput(block, _plane_of(core, at), patch, keep, slab)
 
     def _box(self, ids: Ints) -> Box:
         first, stop = self.plan.window.scored(*self.grid.bounds(ids), self.grid.extent)
@@ -126,3 +134,16 @@ class Reader:
             # Block by block, so that an error names the one that it is about.
             boxes = [(one, self._box(one)) for one in ids.reshape(-1, 1)]
             return [Slab(one, box, self.read(box, channels, int(one[0]))) for one, box in boxes]
+
+
+def _boxes(lo: Ints, hi: Ints) -> Iterator[Box]:
+    return map(Box, map(tuple, lo.tolist()), map(tuple, hi.tolist()))
+
+
+def _slices(lo: Ints, hi: Ints) -> list[tuple[slice, ...]]:
+    return [tuple(map(slice, starts, stops)) for starts, stops in zip(lo.tolist(), hi.tolist(), strict=True)]
+
+
+def _plane_of(box: Box, at: tuple[int, ...]) -> Box:
+    """The part of `box` at the position `at` on its first axes."""
+    return Box(at + box.lo[len(at) :], tuple(index + 1 for index in at) + box.hi[len(at) :])

@@ -1,4 +1,4 @@
-"""Which parts of the last stage's foreground lie in the region and under all of the cascade's masks."""
+"""Where objects count: in the region's box, and under all of the masks that restrict the cascade."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ from cascade_dask.retry import retried
 def wanted(plan: StagePlan, lo: Ints, hi: Ints) -> Array:
     """Whether each box of the last stage's voxels has a voxel in what the user asks about."""
     lo, hi = np.maximum(lo, plan.extent.lo), np.minimum(hi, plan.extent.hi)
-    found, grid = np.asarray((lo < hi).all(axis=1)), plan.tiling.blocks
+    found = np.asarray((lo < hi).all(axis=1))
     if plan.masks:
+        grid = plan.tiling.blocks
         rows = np.flatnonzero(found)
         for _, members in by_value(grid.ids(lo[rows] // grid.cell)):
             near = rows[members]
@@ -31,23 +32,29 @@ def wanted(plan: StagePlan, lo: Ints, hi: Ints) -> Array:
 
 
 def _masked(mask: ResolvedStage, box: Box) -> Array:
+    """Which voxels of `box` lie under the mask, grown by its margin."""
     wide = box.grow(mask.margin).intersect(Box.of(mask.level.shape))
     patch = Patch(np.broadcast_to(0, (1, *wide.shape)), wide, mask.level.shape)
     with loaded_scorer(mask) as scorer:
         inside = retried(lambda: next(scorer.scores([patch], None)), lambda: f"stage {mask.index}: reading failed")
     assert inside is not None
     for axis in np.flatnonzero(mask.margin).tolist():
-        places, reach = np.arange(box.lo[axis], box.hi[axis]) - wide.lo[axis], mask.margin[axis]
-        first, stop = np.maximum(places - reach, 0), np.minimum(places + reach + 1, wide.shape[axis])
+        places = np.arange(box.lo[axis], box.hi[axis]) - wide.lo[axis]
+        first = np.maximum(places - mask.margin[axis], 0)
+        stop = np.minimum(places + mask.margin[axis] + 1, wide.shape[axis])
         inside = reduce_spans(inside, first, stop, axis, np.maximum)
     return inside
 
 
 def _any_within(inside: Array, lo: Ints, hi: Ints) -> Array:
+    """Whether each box holds a true voxel of `inside`, from a summed-area table."""
     if inside.all() or not inside.any():
         return np.full(len(lo), inside.flat[0])
     sums = np.pad(inside.astype(np.int32), [(1, 0)] * inside.ndim)
     for axis in range(sums.ndim):
         np.cumsum(sums, axis, out=sums)
-    corners = itertools.product((False, True), repeat=sums.ndim)
-    return np.asarray(sum((-1) ** sum(is_low) * sums[*np.where(is_low, lo, hi).T] for is_low in corners) > 0)
+    counts = np.zeros(len(lo), np.int64)
+    for is_low in itertools.product((False, True), repeat=sums.ndim):
+        sign = -1 if is_low.count(True) % 2 else 1
+        counts += sign * sums[*np.where(is_low, lo, hi).T]
+    return counts > 0

@@ -19,8 +19,8 @@ _LEAST_FLAT_PAIRS = 16
 
 def may_lack_threshold(stage: Stage) -> bool:
     """Whether scores that can be on any scale are cut at the default, which suits probabilities."""
-    model = stage.model
-    return model.has_unscaled_scores and not model.finds_boxes and stage.threshold == model.threshold
+    detector = stage.model
+    return detector.has_unscaled_scores and not detector.finds_boxes and stage.threshold == detector.threshold
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class ScoreCheck:
     @classmethod
     def of(cls, stage: Stage, plan: StagePlan) -> "ScoreCheck | None":
         """None where the stage's settings leave no doubt."""
-        model = stage.model
-        if plan.is_gate or model.finds_boxes:
+        detector = stage.model
+        if plan.is_gate or detector.finds_boxes:
             return None
         is_default = may_lack_threshold(stage)
-        may_be_labels = model.may_return_labels and 0 <= stage.threshold < 1
+        may_be_labels = detector.may_return_labels and 0 <= stage.threshold < 1
         return cls(plan, is_default, may_be_labels) if is_default or may_be_labels else None
 
     def check(self, scores: Array) -> None:
@@ -46,21 +46,21 @@ class ScoreCheck:
         peak = scores.max()
         if peak <= 1:
             return
-        bound = self.plan.stage
-        inside = scores > bound.threshold
+        stage = self.plan.stage
+        inside = scores > stage.threshold
         values = scores[inside]
         if values.min() == peak:
             return  # A mask of one value, such as 255.
         if self.may_be_labels and _has_touching_labels(scores, inside):
             raise InputError(
-                f"stage {bound.index}: the function returns what looks like labels, up to {peak:g}, and those that "
+                f"stage {stage.index}: the function returns what looks like labels, up to {peak:g}, and those that "
                 "touch would count as one object. Set instances = true to keep them apart, or instances = false if "
                 "they are scores or classes."
             )
-        is_telling = scores.size >= min(_TELLING_VOXELS, math.prod(bound.level.shape[-scores.ndim :]))
+        is_telling = scores.size >= min(_TELLING_VOXELS, math.prod(stage.level.shape[-scores.ndim :]))
         if self.has_default_threshold and is_telling and len(values) == scores.size:
             raise InputError(
-                f"stage {bound.index}: the threshold is {bound.threshold:g}, the default, but the scores of a whole "
+                f"stage {stage.index}: the threshold is {stage.threshold:g}, the default, but the scores of a whole "
                 f"block lie above it, from {values.min():.4g} to {peak:.4g}. Set the threshold: to a score that only "
                 "objects pass, or to 0 if all of those count."
             )

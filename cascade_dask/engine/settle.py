@@ -19,6 +19,7 @@ from cascade_dask.geometry import Box, Ints
 logger = logging.getLogger(__name__)
 
 _DISPUTES_TRIED = 16
+"""The most pairs of disagreeing neighbours that are run again as one call."""
 
 
 class BlocksChanged(Exception):
@@ -47,23 +48,24 @@ def scan_until_settled(store: RunStore, plan: Plan, index: int, scan: Callable[[
         stage_plan = settled
 
 
-def _retested(finding: ProbeResult, scanned: StageScan) -> ProbeResult:
-    plan, fullest = scanned.plan, scanned.most_foreground
-    is_function = plan.stage.detector.reach_varies
-    if not (is_function or finding.doubtful or finding.is_global):
-        return finding
+def _retested(probed: ProbeResult, scanned: StageScan) -> ProbeResult:
+    """`probed`, corrected by what the stage's real objects show."""
+    plan = scanned.plan
+    busiest = scanned.most_foreground
+    if not (plan.stage.detector.reach_varies or probed.doubtful or probed.is_global):
+        return probed
     if not plan.has_seams:
-        return dataclasses.replace(finding, seam_error=0.0)
-    if finding.is_global:
-        # In a cohort, the finding may come from an image that was one block.
-        return dataclasses.replace(finding, seam_error=None)
-    if fullest is None or (finding.stated_grid and not plan.stage.finds_boxes):
-        return finding
+        return dataclasses.replace(probed, seam_error=0.0)
+    if probed.is_global:
+        # In a cohort, the probe may come from an image that was one block.
+        return dataclasses.replace(probed, seam_error=None)
+    if busiest is None or (probed.stated_grid and not plan.stage.finds_boxes):
+        return probed
     pairs = _disputed(scanned)
-    if finding.doubtful and fullest.voxels:
-        pairs = np.concatenate([pairs, _ran(scanned, _around(plan, fullest.block))])
+    if probed.doubtful and busiest.voxels:
+        pairs = np.concatenate([pairs, _ran(scanned, _around(plan, busiest.block))])
     work = len(scanned.examined) * Box.of(plan.tiling.blocks.cell).size
-    return scanned.executor.call(retest, plan, finding, fullest, pairs, work, gpu=scanned.gpu)
+    return scanned.executor.call(retest, plan, probed, busiest, pairs, work, gpu=scanned.gpu)
 
 
 def _disputed(scanned: StageScan) -> Ints:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,10 @@ from cascade_dask.image import Array
 
 @dataclass(frozen=True)
 class ReadWindow:
-    """A `InputSpec` with nothing left open, and an entry for every axis. `tile` is 0 where any size will do."""
+    """What is read around a block: an `InputSpec` with nothing left open, and an entry for every axis.
+
+    `tile` is 0 where any size will do.
+    """
 
     ndim: int
     halo: Shape
@@ -33,20 +37,24 @@ class ReadWindow:
 
     def scored(self, lo: Ints, hi: Ints, extent: Shape) -> tuple[Ints, Ints]:
         """The boxes that the detector scores for blocks. They pass the image's far edge only to fill a stride."""
-        align, more = np.array(self.align), np.subtract(self.halo, self.trim)
+        align = np.array(self.align)
+        more = np.subtract(self.halo, self.trim)  # The part of the halo that the detector returns scores for.
         first = np.maximum(lo - more, 0) // align * align
         stop = -(-np.minimum(hi + more, extent) // align) * align
         if not any(self.tile):
             return first, stop
-        fixed, size = np.array(self.tile) > 0, np.subtract(self.tile, np.multiply(self.trim, 2))
+        fixed = np.array(self.tile) > 0
+        size = np.subtract(self.tile, np.multiply(self.trim, 2))
         # A fixed tile slides back inside the image rather than being padded.
         first = np.where(fixed, np.minimum(first, -(-np.maximum(extent - size, 0) // align) * align), first)
         return first, np.where(fixed, first + size, stop)
 
     def largest_block(self, axis: int) -> int:
         """The longest block that fits in the tile with its halo."""
-        align, more = self.align[axis], self.halo[axis] - self.trim[axis]
-        return ((self.tile[axis] - 2 * self.trim[axis]) // align - 2 * -(-more // align)) * align
+        align, trim = self.align[axis], self.trim[axis]
+        strides_scored = (self.tile[axis] - 2 * trim) // align
+        strides_of_halo = math.ceil((self.halo[axis] - trim) / align)
+        return (strides_scored - 2 * strides_of_halo) * align
 
 
 def padded(voxels: Array, held: Box, wanted: Box) -> Array:

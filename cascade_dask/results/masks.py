@@ -10,8 +10,8 @@ import numpy as np
 from cascade_dask.geometry import Box, Grid, Level, by_value
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.image import Image
-from cascade_dask.results import names
 from cascade_dask.results.sparse_zarr import SparseZarr, chunk_for
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 _GROUPS_PER_SHARD = 2**16

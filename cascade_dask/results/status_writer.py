@@ -8,19 +8,25 @@ from contextlib import suppress
 
 from cascade_dask.errors import cause
 from cascade_dask.progress import Progress
-from cascade_dask.results import names
 from cascade_dask.results.claim import Claim
 from cascade_dask.results.status import BEAT_S
+from cascade_dask.storage import names
 
 
 class StatusWriter(Progress):
-    """Passes progress on to `shown`, and writes it down every few seconds and when the attempt ends."""
+    """Progress that is kept in a run's folder.
+
+    It passes progress on to `shown`, and writes it down every few seconds and when the attempt ends.
+    """
 
     def __init__(self, shown: Progress, held: Claim) -> None:
-        self.shown, self.claim = shown, held
+        self.shown = shown
+        self.claim = held
         self._ended = threading.Event()
         self._beat = threading.Thread(target=self._keep_writing, daemon=True)
-        self._note, self._error, self._is_written = "", "", False
+        self._note = ""
+        self._error = ""
+        self._is_written = False
         super().start("starting")
 
     def fail(self, error: str) -> None:
@@ -34,7 +40,8 @@ class StatusWriter(Progress):
     def __exit__(self, *failure: object) -> None:
         self._ended.set()
         self._beat.join()
-        error = cause(failure[1]) if isinstance(failure[1], Exception) else self._error
+        _, raised, _ = failure
+        error = cause(raised) if isinstance(raised, Exception) else self._error
         self._write("failed" if error else "stopped", error)
         with suppress(Exception):
             if self.claim.has_begun and self.claim.folder.read_json(names.SUMMARY):

@@ -1,5 +1,6 @@
 """Guarantee 8, for images: a changed one never gets the old result, and an unchanged one always does."""
 
+import json
 import os
 import shutil
 
@@ -173,3 +174,13 @@ def test_a_run_under_a_remote_mask_is_scored_within_it(run, tmp_path):
         result = run([cd.Stage(cd.detectors.Mask(f"{url}/image.zarr")), STAGES[1]], scene())
         scores = cd.evaluate(result, scene() > 0).objects
     assert (scores.true, scores.recall) == (1, 1)
+
+
+def test_a_run_with_another_journal_layout_opens_but_does_not_go_on(run, tmp_path):
+    image, stages = np.eye(16, dtype=np.uint8), [cd.Stage(Intensity(), threshold=0)]
+    run(stages, image, tmp_path, workers=0)
+    stamp = tmp_path / "checksums/stamp.json"
+    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"journal": 1}))
+    with pytest.raises(InputError, match="another release"):
+        run(stages, image, tmp_path, workers=0)
+    assert cd.open_result(tmp_path).count == 1

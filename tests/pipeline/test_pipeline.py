@@ -110,6 +110,11 @@ def test_gated_with_a_complete_audit(subject, run):
     assert not missed.touching(subject.large.scene.channel("marker") >= LEAST_CELL)
 
 
+def test_gated_in_this_process(subject, run):
+    result = run(subject.cascade(GATE, audit=COMPLETE), subject.large.path, workers=0)
+    assert 0 < len(check_complete_audit(result, subject.large.truth)) < len(subject.large.truth)
+
+
 def test_region(subject, run):
     check_found(run(subject.cascade(), subject.large.path, region=REGION), subject.touching(IN_REGION))
 
