@@ -1,6 +1,6 @@
-"""A multiresolution image, whatever its format."""
+"""A multiresolution image, whatever its format. `opening` opens one, and `formats` has the readers."""
 
-from cascade_dask.image.image import Frame, Image, pick_channels
-from cascade_dask.image.source import Array, Source, array_digest, reduce
+from cascade_dask.image.image import Image
+from cascade_dask.image.source import Array, Source, reduce
 
-__all__ = ["Array", "Frame", "Image", "Source", "array_digest", "pick_channels", "reduce"]
+__all__ = ["Array", "Image", "Source", "reduce"]

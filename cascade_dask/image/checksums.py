@@ -15,7 +15,7 @@ from cascade_dask.image.image import Image
 from cascade_dask.image.source import Array, Source
 
 # A few seconds of reading. A mask of a whole brain at 10 µm is about this large.
-_MOST_DIGESTED = 2**30
+_MOST_DIGESTED_VOXELS = 2**30
 _SLAB_VOXELS = 2**26
 
 
@@ -34,7 +34,7 @@ def checksum(voxels: Array) -> int:
 def values_digest(array: Any) -> str:
     """A digest of an array, which may be lazy. One of more than a billion voxels is known by its shape alone."""
     shape = tuple(map(int, np.shape(array)))
-    if not isinstance(array, np.ndarray) and math.prod(shape) > _MOST_DIGESTED:
+    if not isinstance(array, np.ndarray) and math.prod(shape) > _MOST_DIGESTED_VOXELS:
         return str(shape)
     return _digest(shape, lambda box: np.asarray(array[box.slices]))
 
@@ -42,19 +42,21 @@ def values_digest(array: Any) -> str:
 def level_digest(image: Image) -> str:
     """A digest of the finest stored level that has at most a billion voxels, or else of the image's shape."""
     for index, level in enumerate(image.levels):
-        if math.prod(level.shape) <= _MOST_DIGESTED:
+        if math.prod(level.shape) <= _MOST_DIGESTED_VOXELS:
             return _digest(level.shape, functools.partial(image.read, index))
     return str(image.levels[0].shape)
 
 
 def _digest(shape: Shape, read: Callable[[Box], Array]) -> str:
-    slab = (max(_SLAB_VOXELS // max(math.prod(shape[1:]), 1), 1), *(max(n, 1) for n in shape[1:]))
+    """A digest of the voxels that `read` gives, in slabs along the first axis."""
+    plane = tuple(max(length, 1) for length in shape[1:])
+    slab = (max(_SLAB_VOXELS // math.prod(plane), 1), *plane)
     checksums = [checksum(read(box)) for box in Box.of(shape).tiles(slab)] if shape else []
     return f"{shape} {checksum(np.array(checksums, np.uint64)):x}"
 
 
 class LoggedSource(Source):
-    """A source that notes each of its `reads`."""
+    """A source that records each of its `reads`."""
 
     def __init__(self, source: Source) -> None:
         self.source = source

@@ -38,33 +38,34 @@ class Colours(Source):
 
     @classmethod
     def of(cls, picture: Image) -> Colours:
-        """Reads all of `picture`, and refuses one whose background cannot be told."""
+        """`picture` as one channel. All of it is read, and it is refused if its background cannot be told."""
         name = picture.location
         one_channel = "Save the marks as one channel of whole numbers, with 0 for the background."
         if picture.channels > 4:
             raise InputError(f"{name} has {picture.channels} channels, so it is no picture of marks. {one_channel}")
-        survey = _Survey.of(picture)
-        source, channels = picture.sources[0], picture.channels
-        is_layer = len(survey.alphas) > 1
-        is_grey = survey.channels_agree or len(survey.used_channels) == 1
-        if is_grey and not is_layer and (channels != 2 or survey.alphas != {0}):
+        census = _Census.of(picture)
+        source = picture.sources[0]
+        channels = picture.channels
+        is_layer = len(census.alphas) > 1
+        is_grey = census.channels_agree or len(census.used_channels) == 1
+        if is_grey and not is_layer and (channels != 2 or census.alphas != {0}):
             return cls(source, channels, "grey", picture.dtype)
         # Only in a PNG is the second of two channels sure to be alpha. Elsewhere it may be another class.
         if picture.dtype != np.uint8 or (channels == 2 and not name.lower().endswith(".png")):
             raise InputError(
                 f"{name} has {channels} channels of {picture.dtype} that differ, as probabilities do. {one_channel}"
             )
-        if is_layer and 0 not in survey.alphas:
+        if is_layer and 0 not in census.alphas:
             raise InputError(f"{name} is partly transparent, but nowhere wholly. {one_channel}")
-        if is_layer and len(survey.solid) == 1:
+        if is_layer and len(census.solid) == 1:
             return cls(source, channels, "layer", picture.dtype)
-        counts = survey.visible if is_layer else survey.all_colours
+        counts = census.visible if is_layer else census.all_colours
         if len(counts) > _MOST_COLOURS:
             raise InputError(
                 f"{name} has over {_MOST_COLOURS:,} colours, as an image has and marks do not. {one_channel}"
             )
         # Black is taken for the background, which must then have no rival.
-        if is_layer and (_BLACK in survey.solid or _WHITE in survey.solid):
+        if is_layer and (_BLACK in census.solid or _WHITE in census.solid):
             raise InputError(f"{name} has black or white beside other paint and transparent parts. {one_channel}")
         if not is_layer and counts[_WHITE] > counts[_BLACK] > 0:
             raise InputError(f"{name} has colours, black and white, so either may be the background. {one_channel}")
@@ -76,7 +77,10 @@ class Colours(Source):
             return np.asarray(colour.max(axis=0, keepdims=True))
         if self.reading == "layer":
             return np.where(alpha == 0, np.uint8(0), np.uint8(255))[None]
-        return (np.where(alpha == 0, np.uint32(0), _packed(colour)) if self.is_layer else _packed(colour))[None]
+        packed = _packed(colour)
+        if self.is_layer:
+            packed = np.where(alpha == 0, np.uint32(0), packed)
+        return packed[None]
 
     def stored(self, boxes: Sequence[Box], channel: int) -> list[bool]:
         if self.picture.fill:
@@ -86,8 +90,11 @@ class Colours(Source):
 
 
 @dataclass
-class _Survey:
-    """What a picture holds. Colours are counted for bytes only; `solid` are those at the highest of `alphas`."""
+class _Census:
+    """The colours and opacities in a picture. Colours are counted only if they have 8 bits a channel.
+
+    `alphas` has the least and the greatest alpha of each tile, and `solid` the colours at the greatest of all.
+    """
 
     channels_agree: bool = True
     used_channels: set[int] = field(default_factory=set)
@@ -97,19 +104,20 @@ class _Survey:
     solid: set[int] = field(default_factory=set)
 
     @classmethod
-    def of(cls, picture: Image) -> _Survey:
-        survey, level = cls(), picture.levels[0]
+    def of(cls, picture: Image) -> _Census:
+        census = cls()
+        level = picture.levels[0]
         # Only for its `stored`, which asks of every channel.
         anywhere = Colours(picture.sources[0], picture.channels, "grey", picture.dtype)
         tiles = stored_tiles(anywhere, Box.of(level.shape), tile_shape(level.chunks, level.shape))
         for tile in tiles:
-            survey.add(picture.read(0, tile).reshape(picture.channels, -1))
+            census.add(picture.read(0, tile).reshape(picture.channels, -1))
         if sum(tile.size for tile in tiles) < Box.of(level.shape).size:
-            survey.add(np.zeros((picture.channels, 1), picture.dtype))
-        return survey
+            census.add(np.zeros((picture.channels, 1), picture.dtype))
+        return census
 
     def add(self, pixels: Array) -> None:
-        """`pixels` has a row a channel. Marks come in long runs, so each run is looked at once."""
+        """Count `pixels`, which has a row for each channel. Marks come in long runs, so each is looked at once."""
         starts = np.flatnonzero(np.r_[True, (pixels[:, 1:] != pixels[:, :-1]).any(axis=0)])
         lengths = np.diff(starts, append=pixels.shape[1])
         colour, alpha = _split(pixels[:, starts])
@@ -139,5 +147,6 @@ def _split(pixels: Array) -> tuple[Array, Array]:
 
 
 def _packed(colour: Array) -> Array:
+    """Each colour, or grey value, as 0xRRGGBB."""
     red, green, blue = np.broadcast_to(colour, (3, *colour.shape[1:])).astype(np.uint32)
     return np.asarray(red << 16 | green << 8 | blue)

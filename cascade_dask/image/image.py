@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Frame:
+class CoordinateFrame:
     """Level 0 in the file's own coordinates, for outputs that must lie over it. One entry per axis.
 
     `translation` is the centre of the first voxel. `origin` is its index, where the file does not count from 0.
@@ -40,12 +40,31 @@ class Frame:
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """A pyramid, as `open_image` returns it. `image[i]` is level `i` as a lazy dask array.
+    """A multiresolution image, as `open_image` returns it. `image[i]` is level `i` as a lazy dask array.
 
-    `axes` is a subset of t, z, y, x, in that order. Where there are several channels, arrays have a channel
-    axis before those. `levels` and `len(image)` cover the stored levels; later ones are computed as read.
-    `options` are those that `open_image` was given, but for credentials. `paths` are all the files, folders and URLs
-    that voxels are read from; an array in memory has none.
+    Where there are several channels, arrays have a channel axis before the others. `len(image)` counts the stored
+    levels. Coarser ones follow them, and are computed as they are read.
+
+    Parameters
+    ----------
+    location : str
+        Its path or URL, without credentials.
+    axes : tuple of str
+        Those of t, z, y and x that it has, in that order.
+    dtype : numpy.dtype
+        The type of its voxels.
+    channel_names : tuple of str
+        A name for each channel. One that the file does not name is named by its stored index.
+    levels : tuple of Level
+        The `shape`, `factors`, `offset`, `voxel_size` and `chunks` of each stored level, from fine to coarse.
+    sources : tuple of Source
+        What reads the voxels of each stored level.
+    frame : CoordinateFrame
+        Where level 0 lies in the file's own coordinates.
+    options : dict, optional
+        The options that `open_image` was given, except credentials.
+    paths : tuple of str, optional
+        All the files, folders and URLs that voxels are read from. An array in memory has none.
     """
 
     location: str
@@ -54,29 +73,36 @@ class Image:
     channel_names: tuple[str, ...]
     levels: tuple[Level, ...]
     sources: tuple[Source, ...]
-    frame: Frame
+    frame: CoordinateFrame
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     paths: tuple[str, ...] = ()
 
     @classmethod
     def described(cls, saved: dict[str, Any]) -> Image:
-        """The geometry that `describe` gave, with no voxels to read."""
+        """An image with the geometry that `describe` gave, and no voxels to read."""
 
-        def tuples(fields: dict[str, Any]) -> dict[str, Any]:
-            return {key: value and tuple(value) for key, value in fields.items()}
+        def with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+            return {key: None if value is None else tuple(value) for key, value in fields.items()}
 
-        levels, frame = tuple(Level(**tuples(level)) for level in saved["levels"]), Frame(**tuples(saved["frame"]))
-        axes, channels = tuple(saved["axes"]), tuple(saved["channels"])
-        return cls(saved["location"], axes, np.dtype(saved["dtype"]), channels, levels, (), frame)
+        return cls(
+            location=saved["location"],
+            axes=tuple(saved["axes"]),
+            dtype=np.dtype(saved["dtype"]),
+            channel_names=tuple(saved["channels"]),
+            levels=tuple(Level(**with_tuples(level)) for level in saved["levels"]),
+            sources=(),
+            frame=CoordinateFrame(**with_tuples(saved["frame"])),
+        )
 
     @property
     def channels(self) -> int:
+        """The number of channels."""
         return len(self.channel_names)
 
     @property
     def origin(self) -> tuple[int, ...]:
         """The volume's own index of the first voxel of level 0. Regions and tables count from it; arrays from 0."""
-        return self.frame.origin or (0,) * len(self.axes)
+        return (0,) * len(self.axes) if self.frame.origin is None else self.frame.origin
 
     @property
     def spatial_axes(self) -> tuple[str, ...]:
@@ -91,33 +117,34 @@ class Image:
     def __getitem__(self, index: int) -> dask.array.Array:
         from cascade_dask.image.lazy import lazy_array
 
-        index = index + len(self) if -len(self) <= index < 0 else index
+        if -len(self) <= index < 0:
+            index += len(self)
         return lazy_array(self.source(index), self.level(index), self.channels, self.dtype, self.paths)
 
     def __repr__(self) -> str:
         return f"<Image {self.location}: {self.extent_text()}, {len(self)} stored level(s)>"
 
     def extent_text(self) -> str:
+        """The shape, channels and type, as in "y=512, x=640, 3 × uint8"."""
         shape = ", ".join(f"{name}={n}" for name, n in zip(self.axes, self.levels[0].shape, strict=True))
         return f"{shape}, {self.channels} × {self.dtype}"
 
     def _repr_html_(self) -> str:
         header = ["level", f"shape ({', '.join(self.axes)})", "factors", "voxel size (µm)", "chunks"]
         rows = map(self.level_cells, range(len(self)))
-        channels = f", channels {', '.join(self.channel_names)}" * (self.channels > 1)
+        channels = f", channels {', '.join(self.channel_names)}" if self.channels > 1 else ""
         return html_table(self.location, header, rows, [f"{self.dtype}{channels}"])
 
     def level_cells(self, index: int) -> list[Any]:
         """A level's row in a table: its index, shape, factors, voxel size and chunks."""
         level = self.level(index)
-        chunks = "computed" if index >= len(self) else level.chunks if max(level.chunks) > 1 else "none"
-        return [
-            index,
-            level.shape,
-            level.factors,
-            level.voxel_size and level.voxel_size[-len(self.spatial_axes) :],
-            chunks,
-        ]
+        chunks: object = level.chunks
+        if index >= len(self):
+            chunks = "computed"
+        elif max(level.chunks) == 1:
+            chunks = "none"
+        voxel_size = None if level.voxel_size is None else level.voxel_size[-len(self.spatial_axes) :]
+        return [index, level.shape, level.factors, voxel_size, chunks]
 
     def all_levels(self) -> list[Level]:
         """The stored levels, then every computed one down to a single voxel."""
@@ -128,23 +155,24 @@ class Image:
 
     def level(self, index: int, step: Sequence[float] | None = None) -> Level:
         """A stored or computed level. With a `step` for each axis, the level that shrinks that one by it."""
-        ladder = self.all_levels()
-        if not 0 <= index < len(ladder):
+        levels = self.all_levels()
+        if not 0 <= index < len(levels):
             raise InputError(
                 f"level {index} does not exist: {self.location} stores levels 0 to {len(self) - 1}, "
-                f"and computed levels shrink to one voxel at level {len(ladder) - 1}"
+                f"and computed levels shrink to one voxel at level {len(levels) - 1}"
             )
-        return ladder[index] if step is None else ladder[index].shrunk(step)
+        return levels[index] if step is None else levels[index].shrunk(step)
 
     def source(self, index: int, downsample: str = "mean", step: Sequence[float] | None = None) -> Source:
-        """The voxels of `level(index, step)`."""
-        level, last = self.level(index), self.levels[-1]
+        """The voxels of `level(index, step)`. Computed ones are the "mean" or the "max", as `downsample` says."""
+        level = self.level(index)
         if step is not None:
             return Reduced(self.source(index, downsample), level, tuple(step), downsample)
         if index < len(self):
             return self.sources[index]
-        whole_step = tuple(round(a / b) for a, b in zip(level.factors, last.factors, strict=True))
-        return Reduced(self.sources[-1], last, whole_step, downsample)
+        last = self.levels[-1]
+        from_last = tuple(round(own / stored) for own, stored in zip(level.factors, last.factors, strict=True))
+        return Reduced(self.sources[-1], last, from_last, downsample)
 
     def read(self, index: int, box: Box) -> Array:
         """All channels of `box` of a level, with shape (channels, *axes)."""
@@ -155,6 +183,7 @@ class Image:
         return pick_channels(channel, self.channel_names)
 
     def describe(self) -> dict[str, Any]:
+        """The image's geometry, as values that JSON can hold."""
         return {
             "location": self.location,
             "axes": list(self.axes),
@@ -166,16 +195,18 @@ class Image:
         }
 
     def _halved(self, level: Level) -> Level | None:
-        sizes = level.voxel_size or (1.0,) * len(self.axes)
-        long = [a for a, name in enumerate(self.axes) if name != "t" and level.shape[a] > 1]
-        if not long:
+        """The level after `level`, which halves its finer axes. None if it has one voxel."""
+        sizes = (1.0,) * len(self.axes) if level.voxel_size is None else level.voxel_size
+        divisible = [axis for axis, name in enumerate(self.axes) if name != "t" and level.shape[axis] > 1]
+        if not divisible:
             return None
         # Halving an axis brings it nearer to the finest one only within a ratio of √2.
-        limit = min(sizes[a] for a in long) * math.sqrt(2)
-        return level.shrunk([2 if a in long and sizes[a] < limit else 1 for a in range(len(sizes))])
+        limit = min(sizes[axis] for axis in divisible) * math.sqrt(2)
+        return level.shrunk([2 if axis in divisible and size < limit else 1 for axis, size in enumerate(sizes)])
 
 
 def pick_channels(channel: Any, names: Sequence[str]) -> tuple[int, ...]:
+    """The indices in `names` that an index, a name, a list of those, or None for all, stands for."""
     if channel is None:
         return tuple(range(len(names)))
     picked = []
@@ -183,7 +214,8 @@ def pick_channels(channel: Any, names: Sequence[str]) -> tuple[int, ...]:
         if isinstance(item, str):
             found = [i for i, name in enumerate(names) if validation.folded(name) == validation.folded(item)]
         else:
-            found = [i for i in [validation.whole("channel", item)] if i < len(names)]
+            index = validation.whole("channel", item)
+            found = [index] if index < len(names) else []
         if len(found) != 1:
             choices = ", ".join(str(i) if name == str(i) else f"{i} ({name})" for i, name in enumerate(names))
             problem = "is the name of several" if found else "does not exist"

@@ -1,6 +1,6 @@
-"""What a picture of marks means: one whole number a voxel, and 0 for the background.
+"""The rules for an image of marks, which has one whole number for each voxel, and 0 for the background.
 
-Masks, training labels and the truth of an evaluation are all read by these rules.
+Masks, training labels and the truth of an evaluation are all such images.
 """
 
 from __future__ import annotations
@@ -58,6 +58,7 @@ def colour_axes(source: Any, axes: Sequence[str]) -> str | None:
 
 
 def require_whole(values: Array, location: str) -> None:
+    """Refuse marks that are not whole numbers of 0 or more."""
     if values.dtype.kind in "bu":
         return
     wrong = values < 0
@@ -72,7 +73,7 @@ def require_whole(values: Array, location: str) -> None:
 
 @dataclass(frozen=True)
 class Marks:
-    """`image` has one channel. `colours` are its values other than 0, if it was painted in colours."""
+    """A mask or label image, as an `image` of one channel. `colours` are its values but 0, if it was in colours."""
 
     image: Image
     colours: Sequence[int] = ()
@@ -86,7 +87,7 @@ class Marks:
         return cls(plain, source.colours)
 
     def require_background(self) -> None:
-        """Without a 0, all would be marked. That can be meant only where there is a single value, and no colour."""
+        """Refuse an image without a 0, all of which would be marked, unless it has a single value and no colour."""
         values: set[int] = set()
         for voxels in self._tiles():
             require_whole(voxels, self.image.location)
@@ -100,10 +101,12 @@ class Marks:
             )
 
     def require_some(self) -> None:
+        """Refuse an image that marks nothing."""
         if self._is_surveyed and not any(voxels.any() for voxels in self._tiles()):
             raise InputError(f"{self.image.location} is 0 everywhere, so it marks nothing. Check the file.")
 
     def require_value(self, key: str, value: int) -> None:
+        """Refuse an image that lacks the `value` which the user gave as `key`."""
         if self._is_surveyed and not any((voxels == value).any() for voxels in self._tiles()):
             raise InputError(
                 f"{key} is {value}, but the marks in {self.image.location} hold only {self.listed()}. Choose one."
@@ -128,7 +131,7 @@ class Marks:
         return math.prod(self.image.levels[0].shape) <= _SURVEYED_VOXELS
 
     def _tiles(self) -> Iterator[Array]:
-        """In a seeded random order, so that a search ends early wherever the marks lie. A large image is sampled."""
+        """The tiles of the image, or a sample if it is large. A seeded random order lets a search end early."""
         level = self.image.levels[0]
         grid = Grid(level.shape, tile_shape(level.chunks, level.shape))
         count = grid.count if self._is_surveyed else min(grid.count, _SURVEYED_VOXELS // Box.of(grid.cell).size)

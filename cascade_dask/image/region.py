@@ -1,6 +1,6 @@
 """The part of an image that a run is asked about."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,8 @@ def parse_region(region: Any, image: Image) -> Box | None:
             f"region is {region!r}, but must give one range of level-0 voxels for some of the axes "
             f'{", ".join(image.axes)}, as in "{image.axes[-1]}=0:64"'
         )
-    box = whole = own_coordinates(Box.of(image.levels[0].shape), image)
+    whole = own_coordinates(Box.of(image.levels[0].shape), image)
+    box = whole
     for axis, (_, start, stop) in zip(axes, ranges, strict=True):
         least = min(whole.lo[axis], 0)
         lo = whole.lo[axis] if start is None else validation.whole("the region's start", start, least)
@@ -46,10 +47,17 @@ def own_coordinates(box: Box, image: Image) -> Box:
 
 
 def _ranges(region: Any, axes: tuple[str, ...]) -> list[tuple[str, Any, Any]]:
+    """The name, start and end of each range. Raises TypeError or ValueError if `region` has none of the forms."""
+    spans: Iterable[tuple[str, Any]]
     if isinstance(region, str):
         parts = [part.split("=") for part in region.split(",") if part.strip()]
-        pairs = [(name, [int(n) if n.strip() else None for n in span.split(":")]) for name, span in parts]
+        spans = [(name, [int(end) if end.strip() else None for end in span.split(":")]) for name, span in parts]
+    elif isinstance(region, Mapping):
+        spans = region.items()
     else:
-        pairs = list(region.items() if isinstance(region, Mapping) else zip(axes, region, strict=True))
-    spans = [(name, (s.start, s.stop) if isinstance(s, slice) and s.step in (None, 1) else s) for name, s in pairs]
-    return [(name, start, stop) for name, (start, stop) in spans]
+        spans = zip(axes, region, strict=True)
+    ranges = []
+    for name, span in spans:
+        start, stop = (span.start, span.stop) if isinstance(span, slice) and span.step in (None, 1) else span
+        ranges.append((name, start, stop))
+    return ranges

@@ -19,11 +19,12 @@ Array = NDArray[Any]
 CHUNKS_LISTED = 2**9
 """The most chunks of a box that a disk is asked about. tensorstore spends time and memory on every row of them."""
 
+# The most voxels of the finer level that a computed level reads at once.
 _REDUCE_VOXELS = 2**24
 
 
 class Source(ABC):
-    """One level's voxels. It pickles small, opens on first use, and is safe across threads."""
+    """One level's voxels. It is small when pickled, opens its files on first use, and is safe across threads."""
 
     fill: float = 0
     """The value of absent chunks."""
@@ -37,7 +38,7 @@ class Source(ABC):
         return [True] * len(boxes)
 
     def digest(self) -> str:
-        """Tells apart voxels that have no location."""
+        """Text that tells these voxels from others where the image's location does not."""
         return ""
 
 
@@ -51,12 +52,8 @@ class Reduced(Source):
     method: str
 
     def read(self, box: Box, channels: Sequence[int]) -> Array:
-        piece = list(box.shape)
-        while math.prod(piece) * math.prod(self.step) > _REDUCE_VOXELS and max(piece) > 1:
-            axis = max(range(len(piece)), key=lambda a: (piece[a] - 1) * self.step[a] / self.finer_level.chunks[a])
-            piece[axis] = -(-piece[axis] // 2)
         out: Array | None = None
-        for part in box.tiles(tuple(piece)):
+        for part in box.tiles(self._part_shape(box)):
             under = Box.between(np.floor(np.multiply(part.lo, self.step)), np.ceil(np.multiply(part.hi, self.step)))
             under = under.intersect(Box.of(self.finer_level.shape))
             fine = self.finer.read(under, channels)
@@ -66,7 +63,16 @@ class Reduced(Source):
         assert out is not None
         return out
 
+    def _part_shape(self, box: Box) -> Shape:
+        """The shape of the parts in which `box` is computed. It is halved where it spans the most finer chunks."""
+        shape = list(box.shape)
+        while math.prod(shape) * math.prod(self.step) > _REDUCE_VOXELS and max(shape) > 1:
+            axis = np.argmax(np.subtract(shape, 1) * self.step / self.finer_level.chunks)
+            shape[axis] = math.ceil(shape[axis] / 2)
+        return tuple(shape)
+
     def _shrunk(self, fine: Array, under: Box, part: Box) -> Array:
+        """The voxels of `part`, from the `fine` voxels of the box `under` it."""
         if all(float(size).is_integer() for size in self.step):
             return reduce(fine, (1, *map(int, self.step)), self.method)
         values = fine
@@ -83,7 +89,8 @@ def _between_edges(values: Array, axis: int, edges: Array, start: int, method: s
 
     The weights come from positions in the whole level, so no voxel depends on the box that it was read in.
     """
-    first, stop = np.floor(edges[:-1]).astype(np.int64), np.ceil(edges[1:]).astype(np.int64)
+    first = np.floor(edges[:-1]).astype(np.int64)
+    stop = np.ceil(edges[1:]).astype(np.int64)
     if method == "max":
         return reduce_spans(values, first - start, stop - start, axis, np.maximum)
     shape = [-1 if other == axis else 1 for other in range(values.ndim)]

@@ -1,4 +1,4 @@
-"""Tells that an image's local files have not been written to, without reading them."""
+"""Shows from their sizes and times that an image's local files have not changed, without reading them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cascade_dask.image import Image
 from cascade_dask.image.formats.arrays import IN_MEMORY
 
-# A twentieth of a second on a local disk. Past that, asking about each file is no cheaper than reading the work's.
+# So many take a twentieth of a second on a local disk. With more, it is cheaper to read again what the run read.
 _MOST_FILES = 2**14
 # File systems round times, the coarsest to two seconds, so a file that is younger can change again unseen.
 _CLOCK_TICK_NS = 2 * 10**9
@@ -39,7 +39,7 @@ class Stamp(NamedTuple):
 
     @property
     def saved(self) -> str | None:
-        """What to keep, for `vouches_for`."""
+        """The digest to save for `vouches_for`, or None if it proves nothing."""
         return self.digest if self.is_proof else None
 
     def vouches_for(self, saved: str | None) -> bool:
@@ -48,7 +48,7 @@ class Stamp(NamedTuple):
 
 
 class _File(NamedTuple):
-    """A copy can keep the time at which a file was modified, but not that at which it was changed."""
+    """A file's size and times. A copy can keep the time of modification, but not that of the last change."""
 
     path: str
     size: int
@@ -57,6 +57,7 @@ class _File(NamedTuple):
 
 
 def _files(paths: Iterable[str]) -> Iterator[_File]:
+    """The files and folders at `paths`, and all that those folders hold."""
     for path in paths:
         about = os.stat(path)
         yield _File(path, about.st_size, about.st_mtime_ns, about.st_ctime_ns)

@@ -1,6 +1,7 @@
 """Going through a level in tiles that suit its chunks."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,31 +11,47 @@ from cascade_dask.image.source import Source
 _TILE_VOXELS = 2**22
 
 
+def doubled_until(shape: Shape, extent: Shape, axes: Sequence[int], is_enough: Callable[[Shape], bool]) -> Shape:
+    """`shape` with its shortest side doubled again and again, until it `is_enough` or it covers `extent`.
+
+    Only the sides along `axes` grow. Of equal sides, that whose axis is listed first does.
+    """
+    sides = list(shape)
+    while not is_enough(tuple(sides)) and (short := [axis for axis in axes if sides[axis] < extent[axis]]):
+        sides[min(short, key=sides.__getitem__)] *= 2
+    return tuple(sides)
+
+
 def tile_shape(chunks: Shape, extent: Shape) -> Shape:
-    """Whole chunks, a few million voxels of them; or a part of one that is much larger."""
+    """The shape of a tile: whole chunks with a few million voxels, or a part of a chunk that is much larger."""
     tile = list(map(min, chunks, extent))
     while math.prod(tile) > 16 * _TILE_VOXELS:
         axis = int(np.argmax(tile))
-        tile[axis] = -(-tile[axis] // 2)
-    while 2 * math.prod(tile) <= _TILE_VOXELS and (short := [a for a, n in enumerate(tile) if n < extent[a]]):
-        tile[min(short, key=tile.__getitem__)] *= 2
-    return tuple(tile)
+        tile[axis] = math.ceil(tile[axis] / 2)
+    return doubled_until(tuple(tile), extent, range(len(tile)), lambda shape: 2 * math.prod(shape) > _TILE_VOXELS)
 
 
 def stored_tiles(source: Source, region: Box, tile: Shape) -> list[Box]:
     """The tiles of `region` that may hold anything but 0. Absent parts are ruled out by halves, not chunk by chunk."""
     if source.fill:
         return list(region.tiles(tile))
-    found, spans = [], [region.cells(tile)]
+    found = []
+    spans = [region.cells(tile)]
     while spans:
         boxes = [span.scale(tile).intersect(region) for span in spans]
-        halves = []
-        for span, box, stored in zip(spans, boxes, source.stored(boxes, 0), strict=True):
-            if stored and span.size == 1:
+        halves: list[Box] = []
+        for span, box, is_stored in zip(spans, boxes, source.stored(boxes, 0), strict=True):
+            if is_stored and span.size == 1:
                 found.append(box)
-            elif stored:
-                axis = next(a for a, n in enumerate(span.shape) if n > 1)
-                lo, hi = span.lo[axis], span.hi[axis]
-                halves += [span.along(axis, lo, (lo + hi) // 2), span.along(axis, (lo + hi) // 2, hi)]
+            elif is_stored:
+                halves += _halves(span)
         spans = halves
     return sorted(found)
+
+
+def _halves(box: Box) -> tuple[Box, Box]:
+    """`box` cut in two along the first axis that can be cut."""
+    axis = next(axis for axis, length in enumerate(box.shape) if length > 1)
+    lo, hi = box.lo[axis], box.hi[axis]
+    middle = (lo + hi) // 2
+    return box.along(axis, lo, middle), box.along(axis, middle, hi)

@@ -1,4 +1,4 @@
-"""HDF5 beside the user's own h5py, data that lies in other files, and BigDataViewer."""
+"""HDF5 beside the user's own h5py, data that lies in other files, Imaris and BigDataViewer."""
 
 import pickle
 import subprocess
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import servers
 import writers as w
+from helpers import blobs, pyramid
 
 import cascade_dask as cd
 from cascade_dask.errors import InputError
@@ -16,6 +17,8 @@ from cascade_dask.geometry import Box
 
 VIEWS = np.random.default_rng(0).integers(0, 2**16, (2, 4, 4, 16, 20), dtype=np.uint16)
 VOLUME = VIEWS[0, 0]
+SCENE = blobs((20, 70, 90), share=0.01)
+LEVELS = pyramid(SCENE, [(1, 2, 2)])
 
 
 def voxels(image):
@@ -102,3 +105,25 @@ def test_big_data_viewer_without_some_of_its_files(tmp_path):
     (tmp_path / "part-1.h5").unlink()
     with pytest.raises(InputError, match=r"links to part-1\.h5"):
         cd.open_image(tmp_path / "a.h5", series="s01")
+
+
+def test_imaris_channels_and_times(tmp_path):
+    w.imaris(tmp_path / "a.ims", LEVELS, channels=2, times=3)
+    image = cd.open_image(tmp_path / "a.ims", channel="stain 1")
+    np.testing.assert_array_equal(image[1], [LEVELS[1] + 10 * t + 1 for t in range(3)])
+
+
+def test_hdf5_datasets_are_chosen_and_a_broken_virtual_one_is_refused(tmp_path):
+    w.hdf5(tmp_path / "part.h5", LEVELS)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["em/raw"], file["notes"], file["linked"] = SCENE + 1, "text", h5py.ExternalLink("part.h5", "volumes/raw")
+        layout = h5py.VirtualLayout(SCENE.shape, SCENE.dtype)
+        layout[:] = h5py.VirtualSource("part.h5", "volumes/raw", SCENE.shape)
+        file.create_virtual_dataset("joined", layout)
+    with pytest.raises(InputError, match=r"0 \(em/raw\), 1 \(joined\)"):
+        cd.open_image(tmp_path / "a.h5")
+    for series, expected in (("/em/raw", SCENE + 1), ("joined", SCENE), ("linked", SCENE)):
+        np.testing.assert_array_equal(cd.open_image(tmp_path / "a.h5", series=series)[0], expected)
+    (tmp_path / "part.h5").unlink()
+    with pytest.raises(InputError, match=r"part\.h5 is not at hand"):
+        cd.open_image(tmp_path / "a.h5", series="joined")

@@ -22,7 +22,7 @@ from skimage.measure import block_reduce
 import cascade_dask as cd
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
-from cascade_dask.image.formats import on_disk
+from cascade_dask.image.formats.assemble import on_disk
 
 FIVE = np.random.default_rng(0).integers(0, 1000, (3, 4, 5, 12, 14)).astype(np.uint16)
 
@@ -133,7 +133,8 @@ def _translated(folder, first, second, outer):
     (multiscale,) = ome["multiscales"]
     multiscale["coordinateTransformations"] = [{"type": "scale", "scale": [1, 1]}]
     for item, x in zip([*multiscale["datasets"], multiscale], (first, second, outer), strict=True):
-        item["coordinateTransformations"] += [{"type": "translation", "translation": [0, x]}] * (x is not None)
+        if x is not None:
+            item["coordinateTransformations"].append({"type": "translation", "translation": [0, x]})
     group.attrs["ome"] = ome
     return folder / "a"
 
@@ -166,9 +167,10 @@ def test_a_slice_of_a_huge_level_is_one_task(tmp_path):
         lazy[0] = 1
 
 
-def test_an_array_on_disk_is_the_same_image(tmp_path):
+@pytest.mark.parametrize("wrap", [np.asarray, np.ma.asarray])
+def test_an_array_on_disk_is_the_same_image(tmp_path, wrap):
     array = np.arange(2**21, dtype=np.uint32).reshape(32, 256, 256)[:, ::-1]
-    image = cd.open_image(array)
+    image = cd.open_image(wrap(array))
     np.testing.assert_array_equal(on_disk(image, str(tmp_path))[0], array)
     assert len(list(tmp_path.iterdir())) == 1
     assert image.sources[0].digest() != cd.open_image(array + 1).sources[0].digest()

@@ -12,7 +12,7 @@ from PIL import Image
 
 import cascade_dask as cd
 from cascade_dask.errors import InputError
-from cascade_dask.image.formats import open_marked
+from cascade_dask.image.opening import open_marked
 
 RANDOM = np.random.default_rng(0)
 FIELDS = RANDOM.integers(1, 60000, (2, 2, 3, 40, 50), dtype=np.uint16)
@@ -218,3 +218,31 @@ def test_qptiff_names_its_channels(tmp_path, markers):
             xml = f'<?xml version="1.0" encoding="utf-16"?><{root}>{names}</{root}>'
             file.write(plane, description=xml, software="PerkinElmer-QPI", metadata=None)
     assert cd.open_image(tmp_path / "a.qptiff").channel_names == (markers if all(markers) else dyes)
+
+
+def test_tiff_series_and_a_greyscale_ome_tiff(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as file:
+        file.write(FIELDS[0, 0, 0], metadata={"Name": "left"})
+        file.write(FIELDS[0, 0, 1], metadata={"Name": "right", "PhysicalSizeX": 2, "PhysicalSizeY": 3})
+    with pytest.raises(InputError, match=r"0 \(left\), 1 \(right\)"):
+        cd.open_image(tmp_path / "a.ome.tif")
+    image = cd.open_image(tmp_path / "a.ome.tif", series="right")
+    assert (image.axes, image.channels, image.levels[0].voxel_size) == (("y", "x"), 1, (3, 2))
+    np.testing.assert_array_equal(image[0], FIELDS[0, 0, 1])
+
+
+@pytest.mark.parametrize("options", [{"planarconfig": "contig"}, {"planarconfig": "separate", "tile": (64, 64)}])
+def test_colour_tiff_without_a_suffix(tmp_path, options):
+    colour = np.tile(COLOURS[INDICES], (2, 3, 1))
+    planar = np.moveaxis(colour, -1, 0)
+    tifffile.imwrite(
+        tmp_path / "a", planar if "tile" in options else colour, photometric="rgb", compression="zlib", **options
+    )
+    np.testing.assert_array_equal(cd.open_image(tmp_path / "a")[0], planar)
+
+
+@pytest.mark.parametrize(("z_unit", "size"), [("\\u00B5m", (3, 0.005, 0.005)), ("pixel", None)])
+def test_imagej_s_z_has_a_unit_of_its_own(tmp_path, z_unit, size):
+    metadata = {"axes": "ZYX", "spacing": 3, "unit": "nm", "zunit": z_unit}
+    tifffile.imwrite(tmp_path / "a.tif", FIELDS[0, 0], imagej=True, resolution=(0.2, 0.2), metadata=metadata)
+    assert cd.open_image(tmp_path / "a.tif").levels[0].voxel_size == size

@@ -14,10 +14,11 @@ def computed_chunks(array: Any) -> Shape:
 
     A cube that `rechunk` cuts from planes computes all of those planes, and so does each of its neighbours.
     """
-    notes = [layer.collection_annotations or {} for layer in array.dask.layers.values()]
-    earlier = [note["chunksize"] for note in notes if note.get("shape") == array.shape and "chunksize" in note]
+    annotations = [layer.collection_annotations or {} for layer in array.dask.layers.values()]
+    earlier = [note["chunksize"] for note in annotations if note.get("shape") == array.shape and "chunksize" in note]
     widest = [max(sides) for sides in zip(array.chunksize, *earlier, strict=True)]
     chunks = [max(int(side), 1) for side in array.chunksize]
+    # Add one of the array's chunks at a time to the shortest side.
     while short := [axis for axis, side in enumerate(chunks) if side < widest[axis]]:
         axis = min(short, key=chunks.__getitem__)
         grown = chunks.copy()

@@ -1,4 +1,4 @@
-"""What a format's module reports: arrays as they are stored, and what their axes mean."""
+"""What a format reports of an image: its arrays as they are stored, and what their axes mean."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,13 +12,23 @@ from cascade_dask.image.formats.stored import Stored
 Series = int | str | None
 
 _AXIS_WORDS = {"channel": "c", "channels": "c", "band": "c", "c^": "c", "c'": "c", "time": "t"}
+_LISTED_SERIES = 50
 
 
 @dataclass(frozen=True)
 class StoredLevel:
-    """Each tuple has an entry per stored axis, if the file has it.
+    """One resolution of a `StoredImage`. Each tuple has an entry for each stored axis.
 
-    `translation` is the first voxel's centre. `origin` is its index, in formats that do not count from 0.
+    Parameters
+    ----------
+    array : Stored
+        The voxels, such as `library_array` gives.
+    scale : tuple of float, optional
+        The size of a voxel, in the image's `units`. Without it, the factor to level 0 comes from the shapes.
+    translation : tuple of float, optional
+        The centre of the first voxel, in the same units.
+    origin : tuple of int, optional
+        The index of the first voxel, in a format that does not count from 0.
     """
 
     array: Stored
@@ -29,11 +39,13 @@ class StoredLevel:
     @classmethod
     def offset_by(cls, array: Stored, scale: Iterable[float], origin: Iterable[int]) -> "StoredLevel":
         """A level whose voxel `i` spans `i` to `i + 1` times its scale, with `i` counted from `origin`."""
-        scale, origin = tuple(map(float, scale)), tuple(map(int, origin))
-        return cls(array, scale, tuple((i + 0.5) * s for i, s in zip(origin, scale, strict=True)), origin)
+        sizes = tuple(map(float, scale))
+        first = tuple(map(int, origin))
+        centre = tuple((index + 0.5) * size for index, size in zip(first, sizes, strict=True))
+        return cls(array, sizes, centre, first)
 
 
-class Missing(NamedTuple):
+class MissingPlanes(NamedTuple):
     """Planes that a file lists but does not hold, each by its index on the leading axes, and what to do about it."""
 
     planes: Sequence[Shape]
@@ -41,12 +53,31 @@ class Missing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Levels from fine to coarse. `axes` has a letter of "tczyx" per stored axis, or is None if unknown.
+class StoredImage:
+    """An image as its format stores it, before the user's options are applied.
 
-    `paths` are the files, folders or URLs that the voxels are read from. None stands for `location` alone.
-    `sizes_um` is level 0's voxel size by the axis' name, for formats that state it apart from the stored axes.
-    `doubt` says why `axes` cannot be relied on, so that the user must give them.
+    Parameters
+    ----------
+    location : str
+        The path or URL from which it can be opened again, without credentials.
+    levels : list of StoredLevel
+        Its resolutions, from fine to coarse.
+    axes : str, optional
+        A letter of "tczyx" for each stored axis. Without it, up to three axes are taken for z, y and x.
+    units : tuple of str or None, optional
+        For each stored axis, the unit of the levels' `scale` and `translation`.
+    channel_names : tuple of str, optional
+        A name for each channel.
+    paths : tuple of str, optional
+        All the files, folders or URLs that the voxels are read from. No command writes over them, and a run notices
+        when they change. By default, `location` alone.
+    sizes_um : mapping, optional
+        The size of a voxel of level 0 in micrometres, by the name of the axis. It takes the place of that level's
+        `scale` and of `units`.
+    missing : MissingPlanes, optional
+        The planes that are absent. The image is refused unless the user's options leave them out.
+    axes_problem : str, optional
+        Why `axes` cannot be relied on. The image is refused with this message unless the user gives them.
     """
 
     location: str
@@ -56,20 +87,25 @@ class Layout:
     channel_names: tuple[str, ...] = ()
     paths: tuple[str, ...] | None = None
     sizes_um: Mapping[str, float] = field(default_factory=dict)
-    missing: Missing | None = None
-    doubt: str | None = None
+    missing: MissingPlanes | None = None
+    axes_problem: str | None = None
 
     @property
     def all_paths(self) -> tuple[str, ...]:
         return (self.location,) if self.paths is None else tuple(dict.fromkeys(self.paths))
 
 
-def axis_letters(names: Iterable[Any] | None) -> str | None:
-    """A letter for each of the axes that a file names, if all are known.
+Layout = StoredImage
 
-    Where some are not, but one is a channel or a time, the others get a "?", so that they are not taken for z, y, x.
+
+def axis_letters(names: Iterable[Any] | None) -> str | None:
+    """A letter for each of the axes that a file names, or None if the names say nothing of use.
+
+    Where some are unknown, but one is a channel or a time, the unknown get a "?", so that they are not taken for z,
+    y and x.
     """
-    words = [_AXIS_WORDS.get(word := str(name).lower(), word) for name in names or []]
+    words = [str(name).lower() for name in names or []]
+    words = [_AXIS_WORDS.get(word, word) for word in words]
     letters = "".join(word if word in set("tczyx") else "?" for word in words)
     if "?" in letters:
         return letters if set(letters) & set("tc") else None
@@ -78,7 +114,7 @@ def axis_letters(names: Iterable[Any] | None) -> str | None:
 
 @contextmanager
 def well_formed(file: object) -> Iterator[None]:
-    """Tell the errors of walking through metadata as a fault of the `file` that holds it."""
+    """Report the errors of walking through metadata as a fault of the `file` that holds it."""
     try:
         yield
     except (KeyError, IndexError, TypeError, AttributeError) as error:
@@ -98,6 +134,8 @@ def pick_series(where: object, names: Sequence[str], series: Series) -> int:
         return int(str(series))
     if list(names) == [""]:
         raise InputError(f"{where} holds one image, so series (--series) {series!r} must be left out")
-    choices = ", ".join(str(i) if name in ("", str(i)) else f"{i} ({name})" for i, name in enumerate(names[:50]))
+    choices = [str(i) if name in ("", str(i)) else f"{i} ({name})" for i, name in enumerate(names[:_LISTED_SERIES])]
+    if len(names) > _LISTED_SERIES:
+        choices.append("…")
     problem = f"holds {len(names)} images" if series is None else f"has no series {series!r}"
-    raise InputError(f"{where} {problem}. Choose with series (--series): {choices}{', …' * (len(names) > 50)}")
+    raise InputError(f"{where} {problem}. Choose with series (--series): {', '.join(choices)}")

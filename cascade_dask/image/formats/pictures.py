@@ -9,7 +9,7 @@ import numpy as np
 from cascade_dask.errors import InputError, cause
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Array
-from cascade_dask.image.formats.layout import Layout, StoredLevel
+from cascade_dask.image.formats.layout import StoredImage, StoredLevel
 from cascade_dask.image.formats.stored import Chunked
 from cascade_dask.storage.location import Location
 
@@ -20,6 +20,8 @@ _END_OF_IMAGE = b"\xff\xd9"
 
 @dataclass(eq=False)
 class Picture(Chunked):
+    """A picture as an array of one chunk."""
+
     marked: bool
 
     def chunk(self, index: Shape) -> Array:
@@ -28,12 +30,13 @@ class Picture(Chunked):
 
 def require_end_marker(data: bytes) -> None:
     """Refuse a JPEG or JPEG 2000 whose last scan has no end. Both decoders make up whatever is missing."""
-    scan = b"\xff\xda" if data.startswith(_JPEG) else b"\xff\x93"
-    if not data.endswith(_END_OF_IMAGE) and data.rfind(_END_OF_IMAGE) <= data.rfind(scan):
+    start_of_scan = b"\xff\xda" if data.startswith(_JPEG) else b"\xff\x93"
+    if not data.endswith(_END_OF_IMAGE) and data.rfind(_END_OF_IMAGE) <= data.rfind(start_of_scan):
         raise EOFError("it is truncated")
 
 
 def decode_picture(data: bytes) -> Array:
+    """The pixels of a PNG, a JPEG or a JPEG 2000, with any channels last."""
     if data.startswith(_PNG):
         return imagecodecs.png_decode(data)
     require_end_marker(data)
@@ -45,11 +48,11 @@ def background_is_elsewhere(is_blank: Array, used: Array) -> bool:
 
     Tools that reduce a picture to a palette number its colours in any order, so those indices name nothing.
     """
-    return bool(not is_blank[0] and is_blank[used].any())
+    return bool(not is_blank[0] and is_blank.take(used).any())
 
 
 def _palette_values(data: bytes) -> Array | None:
-    """The marks in a PNG with a palette: its indices, or its grey values. None if only its colours tell them."""
+    """The labels in a PNG with a palette: its indices, or its grey values. None if only its colours tell them."""
     from PIL.PngImagePlugin import PngImageFile
 
     with PngImageFile(io.BytesIO(data)) as picture:
@@ -58,14 +61,18 @@ def _palette_values(data: bytes) -> Array | None:
         indices = np.asarray(picture)
         picture.apply_transparency()
         palette = np.reshape(picture.getpalette("RGBA") or (), (-1, 4)).astype(np.uint8)
-    colours, is_clear, used = palette[:, :3], palette[:, 3] == 0, np.unique(indices)
+    colours = palette[:, :3]
+    is_clear = palette[:, 3] == 0
+    used = np.unique(indices)
     is_layer = is_clear[used].any()
-    if not np.ptp(colours, axis=1).any():
+    is_grey = not np.ptp(colours, axis=1).any()
+    if is_grey:
         # ImageJ shows its masks through a table that runs from white to black.
         if np.array_equal(colours[::-1, 0], np.arange(256)):
             return indices
         return None if is_layer else colours[indices, 0]
-    return None if background_is_elsewhere(is_clear if is_layer else colours.max(axis=1) == 0, used) else indices
+    is_blank = is_clear if is_layer else colours.max(axis=1) == 0
+    return None if background_is_elsewhere(is_blank, used) else indices
 
 
 def _decoded(location: Location, marked: bool) -> Array:
@@ -83,8 +90,8 @@ def _decoded(location: Location, marked: bool) -> Array:
         raise OSError(f"{location} cannot be decoded: {cause(error)}") from None
 
 
-def open_picture(location: Location, marked: bool) -> tuple[Layout, Array]:
-    """Also gives the pixels, since finding the shape has decoded them. If `marked`, a palette is not applied."""
+def open_picture(location: Location, marked: bool) -> tuple[StoredImage, Array]:
+    """The picture, and its pixels, which were decoded to find its shape. If `marked`, a palette is not applied."""
     pixels = _decoded(location, marked)
     stored = Picture(pixels.shape, pixels.dtype, pixels.shape, 0, location, marked)
-    return Layout(str(location), [StoredLevel(stored)], "yxc"[: pixels.ndim]), pixels
+    return StoredImage(str(location), [StoredLevel(stored)], "yxc"[: pixels.ndim]), pixels

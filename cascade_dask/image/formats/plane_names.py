@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,16 +20,16 @@ _NOT_DEPTHS = {
 
 
 @dataclass(frozen=True)
-class Stack:
+class PlaneSeries:
     """Files in the order of their planes. `numbers` has a row for each: those in its name that count the planes."""
 
     names: list[str]
     numbers: list[tuple[float, ...]]
 
     def gaps(self) -> list[tuple[str, str]]:
-        """The neighbours between which planes are missing. None are if any of the numbers is evenly spaced."""
-        columns = np.abs(np.diff(np.array(self.numbers), axis=0)).T
-        wide = [np.flatnonzero(steps > _UNEVEN_STEPS * steps.min()) for steps in columns if len(steps)]
+        """The neighbours between which planes are missing. There are none if any of the numbers is evenly spaced."""
+        steps_by_number = np.abs(np.diff(np.array(self.numbers), axis=0)).T
+        wide = [np.flatnonzero(steps > _UNEVEN_STEPS * steps.min()) for steps in steps_by_number if len(steps)]
         return [(self.names[at], self.names[at + 1]) for at in min(wide, key=len, default=())]
 
     def repeats(self) -> list[tuple[str, str]]:
@@ -38,37 +38,46 @@ class Stack:
         return [(first, second) for (first, before), (second, after) in pairs if before == after]
 
 
-def find_stacks(names: Iterable[str]) -> dict[str, Stack]:
-    """The runs of planes among `names`, each named with a star for the plane's number.
+def find_series(names: Iterable[str]) -> dict[str, PlaneSeries]:
+    """The series of planes among `names`, each under its pattern, which has a star for the plane's number.
 
-    Names in a run differ only in numbers that change with every plane. One that repeats is a channel or a tile.
+    Names in a series differ only in numbers that change with every plane. One that repeats is a channel or a tile.
     """
-    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    alike: dict[tuple[tuple[str, ...], str], list[str]] = defaultdict(list)
     for name in names:
         stem, suffix = os.path.splitext(name)
-        alike[*_NUMBER.split(stem)[::2], suffix.lower()].append(name)
+        texts = tuple(_NUMBER.split(stem)[::2])
+        alike[texts, suffix.lower()].append(name)
     planes: dict[str, list[tuple[tuple[float, ...], str]]] = defaultdict(list)
-    for (*_, suffix), members in alike.items():
-        texts, columns = _split([os.path.splitext(name)[0] for name in members])
-        counts = [len(set(column)) for column in columns]
-        # Among equals, the last number counts the planes. Others that never repeat, such as a time, go with it.
-        main = max(range(len(counts)), key=lambda at: (counts[at], at), default=0)
-        stars = [at == main or count == len(members) > 1 for at, count in enumerate(counts)]
-        for name, *numbers in zip(members, *columns, strict=True):
-            shown = ["*" if star else number for star, number in zip(stars, numbers, strict=True)]
-            pattern = "".join(itertools.chain(*zip(texts, [*shown, suffix], strict=True)))
-            planes[pattern].append((tuple(map(float, itertools.compress(numbers, stars))), name))
-    stacks = {}
+    for (_, suffix), members in alike.items():
+        for name, pattern, numbers in _patterns(members, suffix):
+            planes[pattern].append((numbers, name))
+    series = {}
     for pattern, found in planes.items():
         found.sort()
-        stacks[pattern] = Stack([name for _, name in found], [numbers for numbers, _ in found])
-    return stacks
+        series[pattern] = PlaneSeries([name for _, name in found], [numbers for numbers, _ in found])
+    return series
 
 
-def counted(pattern: str) -> str | None:
-    """What the stars of a run's name count, if the words before them all say that it is not depth."""
+def _patterns(names: list[str], suffix: str) -> Iterator[tuple[str, str, tuple[float, ...]]]:
+    """Each of `names`, which differ only in numbers, with its pattern and the numbers that the stars stand for."""
+    texts, columns = _split([os.path.splitext(name)[0] for name in names])
+    counts = [len(set(column)) for column in columns]
+    # The number with the most values counts the planes; among equals, the last.
+    main = max(range(len(counts)), key=lambda at: (counts[at], at), default=0)
+    # Others that never repeat, such as a time, go with it.
+    is_star = [at == main or count == len(names) > 1 for at, count in enumerate(counts)]
+    for name, *numbers in zip(names, *columns, strict=True):
+        shown = ["*" if star else number for star, number in zip(is_star, numbers, strict=True)]
+        pattern = "".join(text + after for text, after in zip(texts, [*shown, suffix], strict=True))
+        yield name, pattern, tuple(map(float, itertools.compress(numbers, is_star)))
+
+
+def what_is_counted(pattern: str) -> str | None:
+    """What the stars of a pattern count, if the words before them all say that it is not depth."""
     for what, words in _NOT_DEPTHS.items():
-        if 0 < pattern.count("*") == len(re.findall(rf"(?<![a-z])(?:{words})[-_ ]?\*", pattern.lower())):
+        named_stars = re.findall(rf"(?<![a-z])(?:{words})[-_ ]?\*", pattern.lower())
+        if named_stars and len(named_stars) == pattern.count("*"):
             return what
     return None
 

@@ -1,166 +1,161 @@
-"""Tells which format a path or URL holds. A format's module, and its library, load only when it is met."""
+"""Picks the format of a path or URL, from those registered by a script, those built in, and those installed."""
 
-import dataclasses
+import functools
+import logging
 import os
-import re
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-from xml.etree import ElementTree
 
-from cascade_dask.errors import InputError, wrap_errors
-from cascade_dask.image.formats import arrays, foreign, planes
-from cascade_dask.image.formats.layout import Layout, Series, pick_series
-from cascade_dask.image.formats.micro_manager import NDTIFF_INDEX
+from cascade_dask.errors import InputError, cause, wrap_errors
+from cascade_dask.image.formats import arrays, unreadable
+from cascade_dask.image.formats.built_in import BUILT_IN, PLANES, split_hdf5_path
+from cascade_dask.image.formats.layout import Series, StoredImage
+from cascade_dask.image.formats.logins import open_with_login
+from cascade_dask.image.formats.planes import plane_names
+from cascade_dask.image.formats.protocol import SIGNATURE_BYTES, Format, OpenRequest
 from cascade_dask.storage.location import Location
 
-_ZARR, _N5, _PRECOMPUTED = ("zarr.json", ".zattrs", ".zarray", ".zgroup"), "attributes.json", "info"
-_KINDS = {
-    "tiff": (
-        (*planes.TIFFS, ".btf", ".tf2", ".tf8", ".svs", ".qptiff", ".ptif", ".ndpi", ".lsm", ".stk"),
-        (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
-    ),
-    "picture": (planes.PICTURES, (b"\x89PNG", b"\xff\xd8\xff", b"\0\0\0\x0cjP")),
-    "hdf5": ((".ims", ".h5", ".hdf5", ".hdf"), (b"\x89HDF",)),
-    "npy": ((".npy",), (b"\x93NUMPY",)),
-    "xml": ((".xml", ".ome"), ()),
-}
-_KNOWN = (
-    "OME-Zarr or Zarr, N5, a precomputed volume, TIFF, SVS, NDPI, LSM, Imaris, BigDataViewer, HDF5, .npy, PNG, JPEG, "
-    "or a folder of planes"
-)
-_INSIDE_HDF5 = re.compile(r"(.+\.(?:h5|hdf5|hdf|ims))/(.+)", re.IGNORECASE)
+ENTRY_POINTS = "cascade_dask.formats"
+
+_LISTED_NAMES = 20
+
+_logger = logging.getLogger(__name__)
+_registered: dict[str, Format] = {}
 
 
-def open_layout(path: Any, series: Series, options: dict[str, Any], marked: bool) -> Layout:
-    """The layout of a path, a URL or an array. If `marked`, a palette's indices are read and not its colours."""
-    if not isinstance(path, str | os.PathLike):
-        return arrays.in_memory(path)
-    if (inside := _INSIDE_HDF5.fullmatch(os.fspath(path))) and os.path.isfile(os.path.expanduser(inside[1])):
-        path, series = inside[1], f"/{inside[2]}"
-    if not os.fspath(path).startswith(("bossdb://", "boss://")):
-        return _logged_in(Location.of(path, options), lambda location: _any_format(location, series, marked))
-    from cascade_dask.image.formats.boss import open_boss
+def register_format(format: Format) -> None:
+    """Add a format for the rest of this process, and for the workers of its runs.
 
-    with wrap_errors(f"{path} cannot be opened"):
-        found = open_boss(os.fspath(path), options)
-    if isinstance(found, Layout):
-        return found
-    first = found.first
-
-    def volume(location: Location) -> Layout:
-        from cascade_dask.image.formats.precomputed import open_precomputed
-
-        if not (files := location.documents(_PRECOMPUTED)):
-            raise InputError(f"{path} is said to be stored at {location}, which holds no precomputed volume")
-        return open_precomputed(location, files[_PRECOMPUTED], first)
-
-    return dataclasses.replace(_logged_in(found.volume, volume), location=found.name)
+    Parameters
+    ----------
+    format : Format
+        It is tried before the built-in and the installed formats. It replaces a registered one of the same name.
+    """
+    if not isinstance(format, Format):
+        raise InputError(f"the format is a {type(format).__name__}, but must be a cascade_dask.formats.Format")
+    _registered[format.name] = format
 
 
-def _logged_in(location: Location, action: Callable[[Location], Layout]) -> Layout:
-    """The layout keeps the credentials that worked, so workers do not search again."""
-    with wrap_errors(f"{location} cannot be opened"):
-        for attempt in location.logins():
-            try:
-                return action(attempt)
-            except PermissionError as error:
-                if location.is_local:
-                    raise
-                refusal = error
-    raise InputError(
-        f"{location} cannot be opened: {refusal}. "
-        "Check the address, or give credentials in storage_options (--storage)."
+def registered_formats() -> tuple[Format, ...]:
+    """The formats that `register_format` has added in this process."""
+    return tuple(_registered.values())
+
+
+@functools.cache
+def installed_formats() -> tuple[Format, ...]:
+    """The formats that installed packages name in their entry points."""
+    from importlib.metadata import entry_points
+
+    formats = []
+    for entry in sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
+        problem = f"the installed format {entry.name} ({entry.value}) cannot be loaded"
+        try:
+            format = entry.load()
+        except Exception as error:
+            # To pass over it would leave its files to a reader that may take their previews for the image.
+            raise InputError(f"{problem}: {cause(error)}. Repair or uninstall its package.") from None
+        if not isinstance(format, Format):
+            raise InputError(f"{problem}: it is a {type(format).__name__}, but must be a cascade_dask.formats.Format")
+        formats.append(format)
+    return tuple(formats)
+
+
+def open_stored(
+    source: Any, series: Series, storage_options: dict[str, Any], marked: bool, registered: Sequence[Format]
+) -> StoredImage:
+    """The image at a path or URL, or in an array, as it is stored. If `marked`, a palette's indices are read."""
+    if not isinstance(source, str | os.PathLike):
+        return arrays.in_memory(source)
+    path, series = split_hdf5_path(os.fspath(source), series)
+    if "://" in path:
+        scheme = path.partition("://")[0]
+        services = (format for format in _readable(registered) if scheme in format.schemes)
+        with wrap_errors(f"{path} cannot be opened"):
+            if image := _open_first(services, OpenRequest(Location(path, storage_options), series, marked)):
+                return image
+    return open_with_login(
+        Location.of(path, storage_options),
+        lambda location: _open_file_or_folder(OpenRequest(location, series, marked), registered),
     )
 
 
-def _any_format(location: Location, series: Series, marked: bool) -> Layout:
-    foreign.refuse_by_name(location)
-    if os.path.basename(str(location)) == NDTIFF_INDEX:
-        location = location.beside(".")
-    if location.is_local and os.path.isdir(location.url):
-        return _folder(location, series, marked) or _unknown(location)
-    kind = next((kind for kind, (suffixes, _) in _KINDS.items() if location.suffix in suffixes), None)
-    if kind is None and not location.is_local and (layout := _folder(location, series, marked)):
-        return layout
-    if kind is None:
-        try:
-            start = location.up_to(0, foreign.MARKED_BYTES)[0]
-        except (FileNotFoundError, InputError):
-            raise InputError(f"{location} does not exist, or is not one of: {_KNOWN}") from None
-        foreign.refuse_by_content(location, start)
-        kind = next((kind for kind, (_, marks) in _KINDS.items() if start.startswith(marks)), None)
-    if kind == "tiff":
-        from cascade_dask.image.formats.tiff import open_tiff
-
-        return open_tiff(location, series, marked)
-    if kind == "hdf5":
-        from cascade_dask.image.formats.hdf5 import open_hdf5
-
-        return open_hdf5(location, series)
-    if kind == "xml":
-        return _described(location, series, marked)
-    pick_series(location, [""], series)
-    if kind == "picture":
-        from cascade_dask.image.formats.pictures import open_picture
-
-        return open_picture(location, marked)[0]
-    return arrays.open_npy(location) if kind == "npy" else _unknown(location)
+def _readable(registered: Sequence[Format]) -> Iterator[Format]:
+    """The formats in the order that they are tried. Looking for installed ones is slow, so it is put off."""
+    yield from registered
+    yield from BUILT_IN
+    yield from installed_formats()
 
 
-def _described(location: Location, series: Series, marked: bool) -> Layout:
-    """The image that an XML file describes."""
-    if (xml := location.content()) is None:
-        raise InputError(f"{location} does not exist")
-    root = ElementTree.fromstring(xml)
-    if root.tag == "SpimData":
-        from cascade_dask.image.formats.big_data_viewer import open_xml
+def _open_file_or_folder(request: OpenRequest, registered: Sequence[Format]) -> StoredImage:
+    """Recognise the format by the suffix, or else by what the folder holds, or else by the file's first bytes."""
+    location = request.location
+    is_local_folder = location.is_local and os.path.isdir(location.url)
+    unreadable.refuse_parts(location)
+    if not is_local_folder:
+        named = (format for format in _readable(registered) if format.matches_name(str(location)))
+        if image := _open_first(named, request):
+            return image
+        unreadable.refuse_by_name(location)
+    # A server does not tell a folder from a file.
+    if (is_local_folder or not location.is_local) and (image := _open_folder(request, registered)):
+        return image
+    if not is_local_folder and (image := _open_by_content(request, registered)):
+        return image
+    raise InputError(f"{location} is not an image that can be read. It must be one of: {_names(registered)}")
 
-        return open_xml(location, root, series)
-    if root.tag.rpartition("}")[2] == "OME":
-        from cascade_dask.image.formats.ome_tiff import OmeMetadata
-        from cascade_dask.image.formats.tiff import open_ome
 
-        return open_ome(OmeMetadata(location, xml, is_companion=True), series, marked)
-    return _unknown(location)
-
-
-def _folder(location: Location, series: Series, marked: bool) -> Layout | None:
-    refusal = None
-    try:
-        files = location.documents(*_ZARR, _N5, _PRECOMPUTED)
-    except PermissionError as error:  # An N5 group may have no file of its own.
-        files, refusal = {}, error
-    if zarr := {name: files[name] for name in _ZARR if name in files}:
-        from cascade_dask.image.formats.ome_zarr import open_zarr
-
-        return open_zarr(location, zarr, series)
-    if _PRECOMPUTED in files:
-        from cascade_dask.image.formats.precomputed import open_precomputed
-
-        pick_series(location, [""], series)
-        return open_precomputed(location, files[_PRECOMPUTED])
-    if files or (location / "s0").documents(_N5) or any(part.endswith(".n5") for part in str(location).split("/")):
-        from cascade_dask.image.formats.n5 import open_n5
-
-        return open_n5(location, files.get(_N5, {}), series)
-    names = location.names()
-    found = planes.plane_names(names)
-    if found and NDTIFF_INDEX in names:
-        return _any_format(location / found[0], series, marked)
-    # A picture or two beside a microscope's own file is its preview. Hamamatsu's VMS lies in several JPEGs.
-    if len(found) < 3 or any(name.lower().endswith(".vms") for name in names):
-        foreign.refuse_folder(location, names)
-    if found:
-        return planes.open_planes(location, found, series, marked)
-    if names:
+def _open_folder(request: OpenRequest, registered: Sequence[Format]) -> StoredImage | None:
+    """The image in a folder. None if nothing is listed there, so that it may be a file."""
+    matching = (format for format in _readable(registered) if format.matches_folder(request))
+    if image := _open_first(matching, request):
+        return image
+    may_be_planes = PLANES.matches_folder(request) and not _holds_previews(request.names, registered)
+    if may_be_planes and (image := _open_first([PLANES], request)):
+        return image
+    if request.names:
+        more = ", …" if len(request.names) > _LISTED_NAMES else ""
         raise InputError(
-            f"{location} is not an image, but holds {', '.join(names[:20])}{', …' * (len(names) > 20)}. "
-            f"Give the path of one of: {_KNOWN}"
+            f"{request.location} is not an image, but holds {', '.join(request.names[:_LISTED_NAMES])}{more}. "
+            f"Give the path of one of: {_names(registered)}"
         )
-    if refusal:
-        raise refusal
+    if request.refusal:
+        raise request.refusal
     return None
 
 
-def _unknown(location: Location) -> Layout:
-    raise InputError(f"{location} is not an image that can be read. It must be one of: {_KNOWN}")
+def _holds_previews(names: list[str], registered: Sequence[Format]) -> bool:
+    """Whether a folder holds a file of an added format, and so few pictures that they are only its previews."""
+    pictures = plane_names(names)
+    if len(pictures) > unreadable.MOST_PREVIEWS:
+        return False
+    others = [name for name in names if name not in pictures]
+    return any(format.matches_name(name) for format in (*registered, *installed_formats()) for name in others)
+
+
+def _open_by_content(request: OpenRequest, registered: Sequence[Format]) -> StoredImage | None:
+    try:
+        start, _ = request.location.up_to(0, SIGNATURE_BYTES)
+    except (FileNotFoundError, InputError):
+        raise InputError(f"{request.location} does not exist, or is not one of: {_names(registered)}") from None
+    # The built-in formats come last here, since files of other formats, such as DICOM, can begin as a TIFF does.
+    formats = (*registered, *installed_formats(), *unreadable.FORMATS, *BUILT_IN)
+    return _open_first((format for format in formats if format.matches_content(start)), request)
+
+
+def _open_first(formats: Iterable[Format], request: OpenRequest) -> StoredImage | None:
+    """The image that the first of `formats` to accept the request gives."""
+    for format in formats:
+        image = format.open(request)
+        if image is None:
+            continue
+        if not isinstance(image, StoredImage):
+            raise InputError(f"the format {format.name} gave a {type(image).__name__}, but must give a StoredImage")
+        if not format.has_series:
+            request.pick_series([""])
+        _logger.debug("opened %s as %s", request.location, format.name)
+        return image
+    return None
+
+
+def _names(registered: Sequence[Format]) -> str:
+    return f"{', '.join(format.name for format in _readable(registered))}, or {PLANES.name}"

@@ -16,20 +16,30 @@ from typing import Any
 import numpy as np
 
 from cascade_dask.geometry import Box, Shape
-from cascade_dask.image import Array
+from cascade_dask.image.source import Array
 from cascade_dask.storage.location import Location
 from cascade_dask.storage.threads import each
-
-_CACHE_BYTES = {"local": 2**26, "remote": 2**28, "most": 2**29}
-_CHUNKS_ASKED = 64
 
 BATCH_BYTES = 2**26
 """The most that is decoded at once, unless chunks are larger."""
 
+_LOCAL_CACHE_BYTES = 2**26
+_REMOTE_CACHE_BYTES = 2**28
+_MOST_CACHE_BYTES = 2**29
+# The cache should hold the chunks under a box of this side, which is two usual blocks.
+_CACHED_SIDE = 128
+# Asking whether a chunk exists is a request, so a box with more chunks than this is assumed to hold some.
+_MOST_CHUNKS_ASKED = 64
+
+Slices = tuple[slice, ...]
+
 
 @dataclass(eq=False)
 class Stored(ABC):
-    """An array in its stored axis order. Handles are cached properties, which are left behind when it pickles."""
+    """An array in its stored axis order. `fill` is the value of absent chunks.
+
+    Subclasses hold open files and caches in cached properties, which are left behind when the array is pickled.
+    """
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -38,10 +48,11 @@ class Stored(ABC):
     keeps_chunks: bool = field(default=True, kw_only=True)
 
     @abstractmethod
-    def read(self, box: Box) -> Array: ...
+    def read(self, box: Box) -> Array:
+        """The voxels of `box`."""
 
     def read_many(self, boxes: Sequence[Box]) -> list[Array]:
-        """Boxes of whole chunks that are wanted just once, in as few requests as may be."""
+        """The voxels of boxes of whole chunks that are wanted just once, in as few requests as possible."""
         return list(map(self.read, boxes))
 
     def exists(self, boxes: Sequence[Box]) -> list[bool]:
@@ -49,6 +60,7 @@ class Stored(ABC):
         return [True] * len(boxes)
 
     def digest(self) -> str:
+        """Text that tells this array from others where its location does not."""
         return ""
 
     def on_disk(self, path: str) -> Stored:
@@ -56,7 +68,7 @@ class Stored(ABC):
         return self
 
     def through(self, wrap: Callable[[Stored], Stored]) -> Stored:
-        """The same array, with its chunks read through the one that `wrap` makes."""
+        """The same array, with its chunks read through the array that `wrap` makes."""
         return wrap(self)
 
     def uncached(self) -> Stored:
@@ -66,60 +78,71 @@ class Stored(ABC):
         return array
 
     def cache_bytes(self, location: Location) -> int:
-        """Room for the chunks under a few blocks, which is a lot where each chunk is a plane."""
+        """The size of the cache: room for the chunks under a few blocks, which is much where each is a plane."""
         if not self.keeps_chunks:
             return BATCH_BYTES
-        under = math.prod(min(n, max(c, 128 + c * (c < n))) for n, c in zip(self.shape, self.chunks, strict=True))
-        least = _CACHE_BYTES["local" if location.is_local else "remote"]
-        return min(max(under * self.dtype.itemsize, least), _CACHE_BYTES["most"])
+        # A box that is not aligned with the chunks reaches up to one chunk further.
+        voxels = math.prod(
+            min(length, _CACHED_SIDE + side) for length, side in zip(self.shape, self.chunks, strict=True)
+        )
+        least = _LOCAL_CACHE_BYTES if location.is_local else _REMOTE_CACHE_BYTES
+        return min(max(voxels * self.dtype.itemsize, least), _MOST_CACHE_BYTES)
 
     def chunk_by_chunk(self, boxes: Sequence[Box], found: Callable[[list[Shape]], Sequence[bool]]) -> list[bool]:
-        """`exists` for storage that must be asked about each chunk. Large boxes are not asked about."""
-        cells = [box.cells(self.chunks) for box in boxes]
-        asked = list({index for span in cells if span.size <= _CHUNKS_ASKED for index in span.points()})
+        """The answer of `exists` for storage that must be asked about each chunk, which `found` does."""
+        spans = [box.cells(self.chunks) for box in boxes]
+        asked = list({index for span in spans if span.size <= _MOST_CHUNKS_ASKED for index in span.points()})
         answers = dict(zip(asked, found(asked), strict=True))
-        return [span.size > _CHUNKS_ASKED or any(answers[index] for index in span.points()) for span in cells]
+        return [span.size > _MOST_CHUNKS_ASKED or any(answers[index] for index in span.points()) for span in spans]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if not isinstance(getattr(type(self), k, None), cached_property)}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(getattr(type(self), name, None), cached_property)
+        }
 
 
 class ChunkCache:
-    """The chunks last used, up to `room` bytes, and always the very last."""
+    """The most recently used chunks, up to `limit` bytes. The latest is kept even if it is larger."""
 
-    def __init__(self, room: int) -> None:
-        self.room, self.lock = room, threading.Lock()
-        self.chunks: OrderedDict[Hashable, Array] = OrderedDict()
+    def __init__(self, limit: int) -> None:
+        self._free_bytes = limit
+        self._lock = threading.Lock()
+        self._chunks: OrderedDict[Hashable, Array] = OrderedDict()
 
     def get(self, key: Hashable) -> Array | None:
-        with self.lock:
-            if (chunk := self.chunks.get(key)) is not None:
-                self.chunks.move_to_end(key)
+        with self._lock:
+            if (chunk := self._chunks.get(key)) is not None:
+                self._chunks.move_to_end(key)
             return chunk
 
     def put(self, key: Hashable, chunk: Array) -> None:
-        with self.lock:
-            if key not in self.chunks:
-                self.chunks[key] = chunk
-                self.room -= chunk.nbytes
-            while self.room < 0 and len(self.chunks) > 1:
-                self.room += self.chunks.popitem(last=False)[1].nbytes
+        with self._lock:
+            if key not in self._chunks:
+                self._chunks[key] = chunk
+                self._free_bytes -= chunk.nbytes
+            while self._free_bytes < 0 and len(self._chunks) > 1:
+                _, oldest = self._chunks.popitem(last=False)
+                self._free_bytes += oldest.nbytes
 
 
 @dataclass(eq=False)
 class Located(Stored):
-    """An array of chunks in files."""
+    """An array whose chunks lie in files."""
 
     location: Location
 
     def chunk_box(self, index: Shape) -> Box:
+        """The voxels of the chunk at `index`, cut at the array's edge."""
         return Box(index, tuple([i + 1 for i in index])).scale(self.chunks).intersect(Box.of(self.shape))
 
 
 class Chunked(Located):
-    """An array whose library decodes whole chunks and keeps none. A subclass gives `chunk` or `fetch`."""
+    """An array whose library decodes whole chunks and caches none. A subclass defines `chunk` or `fetch`."""
 
     def chunk(self, index: Shape) -> Array | None:
+        """The chunk at `index`, or None if it is absent."""
         raise NotImplementedError
 
     def fetch(self, indices: list[Shape]) -> list[Array | None]:
@@ -128,65 +151,76 @@ class Chunked(Located):
 
     @cached_property
     def cache(self) -> ChunkCache:
+        """Chunks by the file's URL and their index. The files of a folder of planes are given one cache to share."""
         return ChunkCache(self.cache_bytes(self.location))
 
     def read(self, box: Box) -> Array:
-        out, cache, name = np.empty(box.shape, self.dtype), self.cache, self.location.url
+        out = np.empty(box.shape, self.dtype)
+        cache = self.cache
+        url = self.location.url
         missing = []
-        for index, inner, outer in self._pieces(box):
-            if (chunk := cache.get((name, index))) is None:
-                missing.append((index, inner, outer))
+        for index, in_chunk, in_box in self._pieces(box):
+            if (chunk := cache.get((url, index))) is None:
+                missing.append((index, in_chunk, in_box))
             else:
-                out[outer] = chunk[inner]
-        step = max(BATCH_BYTES // (math.prod(self.chunks) * self.dtype.itemsize), 2)
-        for first in range(0, len(missing), step):
-            batch = missing[first : first + step]
-            for (index, inner, outer), chunk in zip(batch, self._fetched([item[0] for item in batch]), strict=True):
-                out[outer] = chunk[inner]
-                cache.put((name, index), chunk)
+                out[in_box] = chunk[in_chunk]
+        batch_size = max(BATCH_BYTES // (math.prod(self.chunks) * self.dtype.itemsize), 2)
+        for first in range(0, len(missing), batch_size):
+            batch = missing[first : first + batch_size]
+            chunks = self._fetched([index for index, _, _ in batch])
+            for (index, in_chunk, in_box), chunk in zip(batch, chunks, strict=True):
+                out[in_box] = chunk[in_chunk]
+                cache.put((url, index), chunk)
         return out
 
     def read_many(self, boxes: Sequence[Box]) -> list[Array]:
-        cells = [box.cells(self.chunks) for box in boxes]
-        indices = [index for span in cells for index in span.points()]
+        indices = [index for box in boxes for index in box.cells(self.chunks).points()]
         # Opening a picture has decoded it, and left it in the cache.
         chunks = {
             index: chunk for index in indices if (chunk := self.cache.get((self.location.url, index))) is not None
         }
         if missing := [index for index in indices if index not in chunks]:
             chunks.update(zip(missing, self._fetched(missing), strict=True))
-        arrays = []
-        for box, span in zip(boxes, cells, strict=True):
-            if span.size == 1:  # It may be too large to copy.
-                arrays.append(chunks[span.lo][Box.of(box.shape).slices])
-                continue
-            arrays.append(np.empty(box.shape, self.dtype))
-            for index, inner, outer in self._pieces(box):
-                arrays[-1][outer] = chunks[index][inner]
-        return arrays
+        return [self._gather(box, chunks) for box in boxes]
 
-    def _pieces(self, box: Box) -> Iterator[tuple[Shape, tuple[slice, ...], tuple[slice, ...]]]:
+    def _gather(self, box: Box, chunks: dict[Shape, Array]) -> Array:
+        """The voxels of `box` from the `chunks` under it."""
+        pieces = list(self._pieces(box))
+        if len(pieces) == 1:  # A view, since the chunk may be too large to copy.
+            ((index, in_chunk, _),) = pieces
+            return chunks[index][in_chunk]
+        out = np.empty(box.shape, self.dtype)
+        for index, in_chunk, in_box in pieces:
+            out[in_box] = chunks[index][in_chunk]
+        return out
+
+    def _pieces(self, box: Box) -> Iterator[tuple[Shape, Slices, Slices]]:
         """Each chunk under `box`: its index, the part of it that is wanted, and that part's place in the box."""
-        cuts = [_cuts(*axis) for axis in zip(box.lo, box.hi, self.chunks, strict=True)]
-        for cut in itertools.product(*cuts):
-            index, inner, outer = zip(*cut, strict=True)
-            yield index, inner, outer
+        along_axes = [_pieces_along(lo, hi, side) for lo, hi, side in zip(box.lo, box.hi, self.chunks, strict=True)]
+        for piece in itertools.product(*along_axes):
+            index, in_chunk, in_box = zip(*piece, strict=True)
+            yield index, in_chunk, in_box
 
     def _fetched(self, indices: list[Shape]) -> list[Array]:
+        """The chunks at `indices`, with the fill value for those that are absent."""
         return [
             np.broadcast_to(np.array(self.fill, self.dtype), self.chunks) if chunk is None else chunk
             for chunk in self.fetch(indices)
         ]
 
 
-def _cuts(lo: int, hi: int, size: int) -> list[tuple[int, slice, slice]]:
-    """`Chunked._pieces` along one axis."""
-    spans = ((i, max(lo, i * size), min(hi, (i + 1) * size)) for i in range(lo // size, -(-hi // size)))
-    return [(i, slice(a - i * size, b - i * size), slice(a - lo, b - lo)) for i, a, b in spans]
+def _pieces_along(lo: int, hi: int, side: int) -> list[tuple[int, slice, slice]]:
+    """`Chunked._pieces` along one axis, whose chunks have the length `side`."""
+    pieces = []
+    for index in range(lo // side, -(-hi // side)):
+        first = index * side
+        start, stop = max(lo, first), min(hi, first + side)
+        pieces.append((index, slice(start - first, stop - first), slice(start - lo, stop - lo)))
+    return pieces
 
 
 def unpacked(data: Any, dtype: np.dtype[Any], shape: Shape, what: object) -> Array:
-    """Raw bytes as an array in C order."""
+    """Raw bytes as an array in C order. `what` names them in the error, if they are too few or too many."""
     if len(data) != (size := math.prod(shape) * dtype.itemsize):
         raise OSError(f"{what} is truncated or damaged: it has {len(data):,} bytes of voxels, but needs {size:,}")
     return np.frombuffer(data, dtype).reshape(shape)

@@ -23,6 +23,7 @@ from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 from cascade_dask.image.formats.stored import BATCH_BYTES, Stored
 from cascade_dask.image.scratch.folder import Scratch, locked
+from cascade_dask.image.tiles import doubled_until
 
 # Opening and mapping a file costs about as much as copying this many bytes.
 _PAGE_BYTES = 2**19
@@ -47,14 +48,13 @@ class Shared(Stored):
 
     @classmethod
     def of(cls, array: Stored, scratch: Scratch, name: str, spatial: Sequence[int]) -> Shared:
-        """Pages are as near to cubes as the chunks allow, on the `spatial` axes."""
-        page = list(array.chunks)
-        while math.prod(map(min, page, array.shape)) * array.dtype.itemsize < _PAGE_BYTES:
-            short = [axis for axis in spatial if page[axis] < array.shape[axis]]
-            if not short:
-                break
-            page[min(reversed(short), key=page.__getitem__)] *= 2
-        return cls(array.shape, array.dtype, array.chunks, array.fill, array, scratch, name, tuple(page))
+        """`array` kept in `scratch`, in pages that are as near to cubes as its chunks allow on the `spatial` axes."""
+
+        def is_large(page: Shape) -> bool:
+            return math.prod(map(min, page, array.shape)) * array.dtype.itemsize >= _PAGE_BYTES
+
+        page = doubled_until(array.chunks, array.shape, spatial[::-1], is_large)
+        return cls(array.shape, array.dtype, array.chunks, array.fill, array, scratch, name, page)
 
     def exists(self, boxes: Sequence[Box]) -> list[bool]:
         return self.array.exists(boxes)
@@ -64,7 +64,7 @@ class Shared(Stored):
 
     def read(self, box: Box) -> Array:
         out = np.empty(box.shape, self.dtype)
-        # What is there comes first, before new chunks can push it out.
+        # The chunks that are in scratch are copied first, before new ones can push them out.
         waiting = [part for part in box.tiles(self.page) if not self._copy_if_held(part, out[part.within(box)])]
         try:
             while waiting:
@@ -90,6 +90,7 @@ class Shared(Stored):
         return _Page(file, index.scale(self.page).intersect(Box.of(self.shape)), self.chunks, self.dtype)
 
     def _copy_if_held(self, part: Box, out: Array) -> bool:
+        """Copy `part` into `out` if scratch has all of its chunks. Returns whether it had."""
         with suppress(OSError), ExitStack() as stack:
             page = self._page(part, stack, create=False)
             if page.holds(part).all():
@@ -98,7 +99,7 @@ class Shared(Stored):
         return False
 
     def _lock(self, parts: list[Box], stack: ExitStack) -> dict[Box, _Page]:
-        """The pages of some of `parts` that no one else is filling, or failing that, of the first once it is free."""
+        """Lock the pages of some of `parts` that no one else is filling. If there are none, wait for the first."""
         count = min(max(BATCH_BYTES // (math.prod(self.page) * self.dtype.itemsize), 1), _OPEN_PAGES)
         pages: dict[Box, _Page] = {}
 
@@ -122,12 +123,13 @@ class Shared(Stored):
 
     def _decode(self, pages: dict[Box, _Page], box: Box) -> None:
         """Give each page the chunks that it lacks under its part of `box`."""
-        started, cells = time.perf_counter(), box.cells(self.chunks)
+        started = time.perf_counter()
+        cells = box.cells(self.chunks)
         missing = np.zeros(cells.shape, bool)
         with _scratch_errors():
             for part, page in pages.items():
                 missing[part.cells(self.chunks).within(cells)] = ~page.holds(part)
-        boxes = [run.scale(self.chunks).intersect(Box.of(self.shape)) for run in _boxes(missing, cells)]
+        boxes = [span.scale(self.chunks).intersect(Box.of(self.shape)) for span in _true_boxes(missing, cells)]
         if not boxes:
             return
         decoded = dict(zip(boxes, self._decoder.read_many(boxes), strict=True))
@@ -146,7 +148,7 @@ class Shared(Stored):
 class _Page:
     """A file with the voxels of `box` in C order, and then a byte for each chunk that says whether it is there.
 
-    A chunk is marked after its voxels are written, and they never change afterwards, so reading needs no lock.
+    A chunk is flagged after its voxels are written, and they never change afterwards, so reading needs no lock.
     """
 
     file: BinaryIO
@@ -172,7 +174,7 @@ class _Page:
 
     def holds(self, part: Box) -> Array:
         """Whether each chunk under `part` is there."""
-        return self._marks()[part.cells(self.chunks).within(self._cells)]
+        return self._present()[part.cells(self.chunks).within(self._cells)]
 
     def copy(self, part: Box, out: Array) -> None:
         # Mapped anew each time, so that what was read does not count as the worker's memory.
@@ -186,26 +188,30 @@ class _Page:
         }
         if not parts:
             return
-        marks = self._marks().copy()
+        present = self._present().copy()
         if self.box in parts:
             voxels = np.ascontiguousarray(parts[self.box], self.dtype)
         else:
-            before = bytearray(os.pread(self.file.fileno(), self._voxel_bytes, 0) if marks.any() else self._voxel_bytes)
+            before = bytearray(self._voxel_bytes)
+            if present.any():
+                before[:] = os.pread(self.file.fileno(), self._voxel_bytes, 0)
             voxels = np.ndarray(self.box.shape, self.dtype, before)
             for part, values in parts.items():
                 voxels[part.within(self.box)] = values
         for part in parts:
-            marks[part.cells(self.chunks).within(self._cells)] = True
+            present[part.cells(self.chunks).within(self._cells)] = True
         self._write(voxels, 0)
-        self._write(marks, self._voxel_bytes)
+        self._write(present, self._voxel_bytes)
 
-    def _marks(self) -> Array:
-        marks = os.pread(self.file.fileno(), self._cells.size, self._voxel_bytes) or bytes(self._cells.size)
-        return np.ndarray(self._cells.shape, bool, marks)
+    def _present(self) -> Array:
+        """Whether each chunk of the page is there. A new file is empty, and has none."""
+        flags = os.pread(self.file.fileno(), self._cells.size, self._voxel_bytes)
+        return np.ndarray(self._cells.shape, bool, flags) if flags else np.zeros(self._cells.shape, bool)
 
     def _write(self, array: Array, offset: int) -> None:
-        """Not through a map, which on a full disk would kill the process."""
-        data, done = array.reshape(-1).view(np.uint8).data, 0
+        """Write `array` at `offset`. Writing through a memory map would kill the process on a full disk."""
+        data = array.reshape(-1).view(np.uint8).data
+        done = 0
         while done < len(data):
             done += os.pwrite(self.file.fileno(), data[done:], offset + done)
 
@@ -222,7 +228,7 @@ def _scratch_errors() -> Iterator[None]:
         raise _ScratchError from error
 
 
-def _boxes(flags: Array, cells: Box) -> Iterator[Box]:
+def _true_boxes(flags: Array, cells: Box) -> Iterator[Box]:
     """A few boxes that hold just the true ones of `flags`, which has an entry for each of `cells`."""
     if flags.all():
         yield cells
@@ -233,5 +239,5 @@ def _boxes(flags: Array, cells: Box) -> Iterator[Box]:
             cuts = [cells.lo[axis], *(cells.lo[axis] + 1 + changes).tolist(), cells.hi[axis]]
             for lo, hi in itertools.pairwise(cuts):
                 layer = cells.along(axis, lo, hi)
-                yield from _boxes(flags[layer.within(cells)], layer)
+                yield from _true_boxes(flags[layer.within(cells)], layer)
             return

@@ -9,7 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
-_USERS, _TOTAL = ".users", ".total"
+# Every process that uses the folder holds a shared lock on this file.
+_USERS = ".users"
+_TOTAL = ".total"
 # Deleting files takes a listing of them all, so more room is made than the next file needs.
 _SHARE_KEPT = 7 / 8
 
@@ -52,7 +54,7 @@ class Scratch:
             yield total
 
     def _trim(self, most: float) -> int:
-        """Delete the oldest files until `most` bytes are left at most. Gives the bytes left."""
+        """Delete the oldest files until `most` bytes are left at most. Returns the bytes left."""
         with os.scandir(self.folder) as entries:
             files = {entry.path: entry.stat() for entry in entries if entry.name not in (_USERS, _TOTAL)}
         used = sum(status.st_size for status in files.values())
@@ -74,7 +76,8 @@ def locked(file: BinaryIO, *, wait: bool = True, exclusive: bool = True) -> Iter
     """A lock on a file, which the system frees if its holder is killed. Without `wait`, may raise BlockingIOError."""
     import fcntl  # Windows has none, and uses no scratch.
 
-    fcntl.flock(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB))
+    operation = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
+    fcntl.flock(file, operation if wait else operation | fcntl.LOCK_NB)
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import math
 import os
 import tempfile
@@ -17,7 +18,7 @@ from cascade_dask.image.formats.stored import Stored
 from cascade_dask.image.scratch.chunks import Shared
 from cascade_dask.image.scratch.folder import Scratch, scratch_folder
 
-# Those of a usual block: 64 cubed, or 256 squared.
+# The side of a usual block, by the number of spatial axes.
 _BLOCK_SIDE = {1: 4096, 2: 256, 3: 64}
 # A block with its halo meets up to eight times as much, which is all of a worker's cache of local chunks.
 _AWKWARD_BYTES = 2**23
@@ -25,6 +26,8 @@ _AWKWARD_BYTES = 2**23
 _AWKWARD_CHUNKS = 512
 # Remote chunks of a good shape are needed again only by the halos of blocks that run at about the same time.
 _REMOTE_BYTES = 2**29
+
+_logger = logging.getLogger(__name__)
 
 
 def scratch_limit() -> float:
@@ -45,31 +48,41 @@ def decoded_once(
     Processes of one machine that give the same `parent` and `name` share it, so no other image may ever have that
     name. By default it is this process's own, in the temporary folder.
     """
-    levels = {
-        index: (source, [axis for axis, name in zip(source.order, image.axes, strict=True) if name != "t"])
+    chunked = {
+        index: source
         for index, source in enumerate(image.sources)
         if isinstance(source, Arranged) and math.prod(image.levels[index].chunks) > 1
     }
-    awkward = [index for index, (source, spatial) in levels.items() if _is_awkward(source.array, spatial)]
-    chosen = list(levels) if "://" in image.location else awkward
+    awkward = [index for index, source in chunked.items() if _is_awkward(source.array, _spatial_axes(source, image))]
+    chosen = list(chunked) if "://" in image.location else awkward
     if not chosen or os.name != "posix":
         yield image
         return
-    limit = min(scratch_limit() if limit is None else limit, math.inf if awkward else _REMOTE_BYTES)
+    if limit is None:
+        limit = scratch_limit()
+    if not awkward:
+        limit = min(limit, _REMOTE_BYTES)
     sources = list(image.sources)
     with ExitStack() as stack:
         with suppress(OSError):  # With no folder, the image is only slower.
             folder = stack.enter_context(scratch_folder(parent or tempfile.gettempdir(), name or uuid.uuid4().hex))
             scratch = Scratch(folder, limit)
             for index in chosen:
-                source, spatial = levels[index]
+                source = chunked[index]
+                spatial = _spatial_axes(source, image)
                 share = functools.partial(Shared.of, scratch=scratch, name=str(index), spatial=spatial)
                 sources[index] = dataclasses.replace(source, array=source.array.through(share))
+            _logger.debug("decoded chunks of levels %s of %s are kept in %s", chosen, image.location, folder)
         yield dataclasses.replace(image, sources=tuple(sources))
 
 
+def _spatial_axes(source: Arranged, image: Image) -> list[int]:
+    """The positions of z, y and x among the stored axes."""
+    return [axis for axis, name in zip(source.order, image.axes, strict=True) if name != "t"]
+
+
 def _is_awkward(array: Stored, spatial: Sequence[int]) -> bool:
-    """Whether a usual block needs many chunks, or much decoded: with all the channels and times that they hold."""
+    """Whether a usual block lies on very many chunks or very large ones, counting all their channels and times."""
     side = _BLOCK_SIDE[len(spatial)]
     under = (max(chunk, side) if axis in spatial else chunk for axis, chunk in enumerate(array.chunks))
     box = Box.of(map(min, under, array.shape))

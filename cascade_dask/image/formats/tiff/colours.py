@@ -3,8 +3,7 @@
 from typing import Any
 
 import numpy as np
-import tifffile
-from tifffile import COMPRESSION, PHOTOMETRIC
+from tifffile import COMPRESSION, PHOTOMETRIC, TIFF
 
 from cascade_dask.errors import InputError
 from cascade_dask.image import Array
@@ -27,6 +26,7 @@ _SMOOTH_STEPS = 20
 
 
 def require_known_colours(location: Location, page: Any) -> None:
+    """Refuse colours that are not converted to RGB, since a detector would take their channels for RGB."""
     is_lab = page.photometric in (PHOTOMETRIC.CIELAB, PHOTOMETRIC.ICCLAB, PHOTOMETRIC.ITULAB)
     is_interleaved = page.axes.endswith("S") and page.samplesperpixel == 3
     is_unusual_ycbcr = page.photometric == PHOTOMETRIC.YCBCR and not (is_interleaved and page.dtype == np.uint8)
@@ -58,7 +58,7 @@ def palette_of(file: Any, series: Any) -> Array | None:
 def holds_ycbcr(page: Any, data: bytes) -> bool:
     """Whether the codec leaves the segment `data` in YCbCr."""
     if page.compression not in JPEG_2000:
-        return page.photometric == PHOTOMETRIC.YCBCR and page.compression not in tifffile.TIFF.IMAGE_COMPRESSIONS
+        return page.photometric == PHOTOMETRIC.YCBCR and page.compression not in TIFF.IMAGE_COMPRESSIONS
     # Only Aperio means YCbCr by this code: Bio-Formats writes it for any JPEG 2000.
     if page.parent.is_svs:
         is_stated = page.compression == COMPRESSION.APERIO_JP2000_YCBC and page.samplesperpixel == 3
@@ -69,5 +69,6 @@ def holds_ycbcr(page: Any, data: bytes) -> bool:
 
 
 def ycbcr_to_rgb(samples: Array) -> Array:
-    luma, chroma = samples[..., :1], samples[..., 1:].astype(np.float32) - 128
+    luma = samples[..., :1]
+    chroma = samples[..., 1:].astype(np.float32) - 128
     return np.asarray(np.rint(luma + chroma @ _CHROMA_TO_RGB).clip(0, 255), np.uint8)

@@ -1,32 +1,40 @@
 """OME-XML: the files of an OME-TIFF, and what it says of an image."""
 
+from __future__ import annotations
+
 import os
+from dataclasses import dataclass
 from typing import Any
 from xml.etree import ElementTree
 
 from cascade_dask import units
 from cascade_dask.errors import InputError, wrap_errors
-from cascade_dask.image.formats.tiff_segments import TiffSource
+from cascade_dask.image.formats.tiff.files import TiffSource
 from cascade_dask.storage.location import Location
 
-_TIFF_MARKS = (b"II", b"MM")
+_BYTE_ORDERS = (b"II", b"MM")
 
 
+@dataclass(frozen=True)
 class OmeMetadata:
     """The OME-XML in `location`, which is a TIFF or a companion file."""
 
-    def __init__(self, location: Location, xml: str | bytes, is_companion: bool = False) -> None:
-        self.location = location
-        self.is_companion = is_companion
-        with wrap_errors(f"the OME metadata in {location} is damaged, so export the image again"):
-            self.root = ElementTree.fromstring(xml)
+    location: Location
+    root: ElementTree.Element
+    is_companion: bool
 
     @classmethod
-    def read(cls, location: Location) -> "OmeMetadata":
-        if not location.up_to(0, 2)[0].startswith(_TIFF_MARKS):
-            return cls(location, location.content() or b"", is_companion=True)
+    def parse(cls, location: Location, xml: str | bytes, is_companion: bool = False) -> OmeMetadata:
+        with wrap_errors(f"the OME metadata in {location} is damaged, so export the image again"):
+            return cls(location, ElementTree.fromstring(xml), is_companion)
+
+    @classmethod
+    def read(cls, location: Location) -> OmeMetadata:
+        start, _ = location.up_to(0, 2)
+        if start not in _BYTE_ORDERS:
+            return cls.parse(location, location.content() or b"", is_companion=True)
         with TiffSource(location).open() as file:
-            return cls(location, file.ome_metadata or "")
+            return cls.parse(location, file.ome_metadata or "")
 
     @property
     def deferred_to(self) -> Location | None:
@@ -34,7 +42,7 @@ class OmeMetadata:
         pointer = self.root.find("{*}BinaryOnly")
         return None if pointer is None else self.location.beside(pointer.attrib["MetadataFile"])
 
-    def followed(self) -> "OmeMetadata | None":
+    def followed(self) -> OmeMetadata | None:
         """The whole metadata, from wherever it lies. None if that file is absent."""
         if (elsewhere := self.deferred_to) is None:
             return self
@@ -102,11 +110,14 @@ class OmeMetadata:
 
 
 def physical_sizes(pixels: ElementTree.Element) -> dict[str, float]:
-    return {
-        name.lower(): float(size) * (units.microns(pixels.get(f"PhysicalSize{name}Unit", "um")) or 0)
-        for name in "ZYX"
-        if (size := pixels.get(f"PhysicalSize{name}"))
-    }
+    """Micrometres along each axis that `pixels` gives a size for, in a unit of length."""
+    sizes = {}
+    for axis in "ZYX":
+        size = pixels.get(f"PhysicalSize{axis}")
+        unit = units.microns(pixels.get(f"PhysicalSize{axis}Unit", "um"))
+        if size and unit:
+            sizes[axis.lower()] = float(size) * unit
+    return sizes
 
 
 def channel_names(pixels: ElementTree.Element) -> tuple[str, ...]:

@@ -32,19 +32,21 @@ def require_complete(location: Location, file: Any, series: Any) -> None:
     if series.kind != "mmstack":
         return
     # A time series may well be stopped early, but one that ends with a full file goes on in the next.
-    axes = {"Z": "Slices", "C": "Channels"}
+    checked = {"Z": "Slices", "C": "Channels"}
     if file.filehandle.size > _FULL_FILE_BYTES and not series.is_multifile:
-        axes["T"] = "Frames"
+        checked["T"] = "Frames"
     extents = dict(zip(series.axes, series.shape, strict=True))
-    for axis, name in axes.items():
-        if (found := extents.get(axis, 1)) < (planned := int(_summary(file).get(name, 1))):
+    for axis, name in checked.items():
+        found = extents.get(axis, 1)
+        planned = int(_summary(file).get(name, 1))
+        if found < planned:
             raise InputError(
                 f"{location} holds {found} of {planned} {name.lower()}: a file of the set is missing. {remedy}."
             )
 
 
 def sizes_um(file: Any) -> dict[str, float]:
-    """The sizes, which are 0 where the microscope was not calibrated."""
+    """Micrometres along z, y and x. They are 0 where the microscope was not calibrated."""
     summary = _summary(file)
     pixel = float(summary.get("PixelSize_um") or _first_plane(file).get("PixelSizeUm") or 0)
     return {"z": abs(float(summary.get("z-step_um") or 0)), "y": pixel, "x": pixel}
@@ -53,14 +55,18 @@ def sizes_um(file: Any) -> dict[str, float]:
 def channel_names(file: Any, series: Any) -> tuple[str, ...]:
     if "C" not in series.axes and (name := _first_plane(file).get("Channel")):
         return (str(name),)
-    return tuple(map(str, _indexed_names(file, series, "channel") or _summary(file).get("ChNames") or ()))
+    if names := _indexed_names(file, series, "channel"):
+        return tuple(names)
+    return tuple(map(str, _summary(file).get("ChNames") or ()))
 
 
 def position_names(file: Any, series: Any) -> list[str]:
+    if names := _indexed_names(file, series, "position"):
+        return names
+    # Versions 1 and 2 of Micro-Manager use different keys.
     summary = _summary(file)
-    listed = summary.get("StagePositions") or summary.get("InitialPositionList") or ()
-    labels = [position.get("Label") or position.get("label") or "" for position in listed]
-    return _indexed_names(file, series, "position") or labels
+    positions = summary.get("StagePositions") or summary.get("InitialPositionList") or ()
+    return [position.get("Label") or position.get("label") or "" for position in positions]
 
 
 def _indexed_names(file: Any, series: Any, axis: str) -> list[str]:

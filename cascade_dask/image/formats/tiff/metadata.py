@@ -7,9 +7,11 @@ from xml.etree import ElementTree
 import tifffile
 
 from cascade_dask import units
-from cascade_dask.image.formats import micro_manager, ome_tiff
+from cascade_dask.errors import InputError
+from cascade_dask.image.formats.tiff import micro_manager, ome
 
 _COARSEST_SCANNER_UM = 50
+"""Pixels that are larger than this are a setting for screens or printers: 300 dots per inch are 85 µm apart."""
 _PRINTING_DPI = (600, 720, 800, 900, 1000, 1200)
 """Usual for printed figures, and fine enough to be taken for a scanner's."""
 _UNIT_UM = {tifffile.RESUNIT.INCH: 25400, tifffile.RESUNIT.CENTIMETER: 1e4}
@@ -23,11 +25,15 @@ def philips_spacings(file: Any) -> list[list[float]]:
     scan = ElementTree.fromstring(file.philips_metadata).find(
         ".//Attribute[@Name='PIIM_PIXEL_DATA_REPRESENTATION_SEQUENCE']/.."
     )
-    found = [] if scan is None else scan.iterfind(".//DataObject/Attribute[@Name='DICOM_PIXEL_SPACING']")
-    own = None if scan is None else scan.find("Attribute[@Name='DICOM_PIXEL_SPACING']")
-    levels = [_millimetres(element) for element in found]
-    base = levels[0] if own is None else _millimetres(own)
-    return [[1e3 * size * round(a / b) for size, a, b in zip(base, level, levels[0], strict=True)] for level in levels]
+    if scan is None:
+        raise InputError("the metadata of the Philips slide lists no level")
+    levels = list(map(_millimetres, scan.iterfind(".//DataObject/Attribute[@Name='DICOM_PIXEL_SPACING']")))
+    own = scan.find("Attribute[@Name='DICOM_PIXEL_SPACING']")
+    finest = levels[0] if own is None else _millimetres(own)
+    return [
+        [1e3 * size * round(coarse / fine) for size, coarse, fine in zip(finest, level, levels[0], strict=True)]
+        for level in levels
+    ]
 
 
 def _millimetres(element: ElementTree.Element) -> list[float]:
@@ -35,9 +41,9 @@ def _millimetres(element: ElementTree.Element) -> list[float]:
 
 
 def sizes_um(file: Any, series: Any, pixels: ElementTree.Element | None) -> dict[str, float]:
-    """Micrometres along those of z, y and x that the file speaks of. `pixels` is its OME description."""
+    """Micrometres along those of z, y and x that the file states. `pixels` is its OME description."""
     if pixels is not None:
-        return ome_tiff.physical_sizes(pixels)
+        return ome.physical_sizes(pixels)
     if file.is_micromanager:
         return micro_manager.sizes_um(file)
     if file.is_philips:
@@ -51,7 +57,9 @@ def sizes_um(file: Any, series: Any, pixels: ElementTree.Element | None) -> dict
         return _metaseries_sizes(file.metaseries_metadata.get("PlaneInfo", {}))
     if mpp := re.search(r"\bMPP = (\d*[.,]?\d+)", series.keyframe.description):
         return dict.fromkeys("yx", float(mpp[1].replace(",", ".")))
-    return _imagej_sizes(file.imagej_metadata or {}, series) or _resolution_sizes(series.keyframe)
+    if sizes := _imagej_sizes(file.imagej_metadata or {}, series):
+        return sizes
+    return _resolution_sizes(series.keyframe)
 
 
 def _stk_sizes(metadata: dict[str, Any]) -> dict[str, float]:
@@ -72,16 +80,20 @@ def _metaseries_sizes(plane: dict[str, Any]) -> dict[str, float]:
 
 
 def _imagej_sizes(metadata: dict[str, Any], series: Any) -> dict[str, float]:
-    unit = units.microns(str(metadata.get("unit")).replace("\\u00B5", "u"))
     per_x, per_y = series.keyframe.resolution
-    if not (unit and per_x and per_y):
+    if not (_imagej_unit(metadata, "x") and per_x and per_y):
         return {}
-    # ImageJ leaves out a spacing of 1, and the units of y and z where they are that of x.
-    y_unit, z_unit = (units.microns(metadata.get(f"{axis}unit")) or unit for axis in "yz")
-    sizes = {"y": y_unit / per_y, "x": unit / per_x}
+    lengths = {"y": 1 / per_y, "x": 1 / per_x}
     if "spacing" in metadata or set(series.axes) & set("ZI"):
-        sizes["z"] = abs(metadata.get("spacing") or 1) * z_unit
-    return sizes
+        lengths["z"] = abs(metadata.get("spacing") or 1)  # ImageJ leaves out a spacing of 1.
+    return {axis: length * unit for axis, length in lengths.items() if (unit := _imagej_unit(metadata, axis))}
+
+
+def _imagej_unit(metadata: dict[str, Any], axis: str) -> float | None:
+    """Micrometres in the unit of an axis, if it is a length. ImageJ names it only where it is not that of x."""
+    name = str(metadata.get(f"{axis}unit", metadata.get("unit")))
+    # ImageJ escapes what is not ASCII, such as the µ of µm.
+    return units.microns(re.sub(r"\\u([0-9A-Fa-f]{4})", lambda code: chr(int(code[1], 16)), name))
 
 
 def _resolution_sizes(page: Any) -> dict[str, float]:
@@ -97,8 +109,9 @@ def _resolution_sizes(page: Any) -> dict[str, float]:
 
 
 def channel_names(file: Any, series: Any, pixels: ElementTree.Element | None) -> tuple[str, ...]:
+    """The names of the channels, if the file has them. `pixels` is its OME description."""
     if pixels is not None:
-        return ome_tiff.channel_names(pixels)
+        return ome.channel_names(pixels)
     if file.is_micromanager:
         return micro_manager.channel_names(file, series)
     if file.is_lsm:

@@ -14,16 +14,16 @@ from cascade_dask.storage.location import Location
 _MOST_LINKS = 16
 
 
-class Found(NamedTuple):
-    """A group or dataset, with the file that it lies in, and that file's bytes."""
+class Hdf5Item(NamedTuple):
+    """A group or dataset, with the location of the file that it lies in, and the stream that h5py reads it from."""
 
-    item: Any
+    node: Any
     location: Location
     stream: Any
 
 
-class Files(ExitStack):
-    """The HDF5 files that have been opened so far, until it is closed.
+class Hdf5Files(ExitStack):
+    """Opens HDF5 files, and keeps them open until it is closed.
 
     HDF5 is given Python's file objects and not paths. It would share a path with the user's own h5py, and then refuse
     whichever of the two came second for locking it differently. So links to other files are followed here.
@@ -32,36 +32,41 @@ class Files(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.lock = threading.Lock()
-        self.roots: dict[str, Found] = {}
-        self.paths: dict[str, None] = {}
-        """Every file that was found to matter, in order."""
+        self.roots: dict[str, Hdf5Item] = {}
+        self._paths: list[str] = []
 
-    def root(self, location: Location) -> Found:
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Every file that has been opened, or that a dataset is made of, in order."""
+        return tuple(dict.fromkeys(self._paths))
+
+    def root(self, location: Location) -> Hdf5Item:
+        """The root group of a file."""
         if location.url not in self.roots:
             if location.is_local:
                 _flush(location.url)
             stream = self.enter_context(open(location.url, "rb", buffering=0) if location.is_local else location.open())  # noqa: SIM115
             file = self.enter_context(h5py.File(stream, "r", locking=False, rdcc_nbytes=0))
-            self.roots[location.url] = Found(file, location, stream)
-            self.paths[str(location)] = None
+            self.roots[location.url] = Hdf5Item(file, location, stream)
+            self._paths.append(str(location))
         return self.roots[location.url]
 
-    def find(self, location: Location, path: str, links: int = _MOST_LINKS) -> Found | None:
-        """The item at `path` of a file, if there is one."""
+    def find(self, location: Location, path: str, links: int = _MOST_LINKS) -> Hdf5Item | None:
+        """The item at `path` of a file, if there is one. `links` is how many more links may be followed."""
         at = self.root(location)
         for name in filter(None, path.split("/")):
-            link = at.item.get(name, getlink=True) if isinstance(at.item, h5py.Group) else None
+            link = at.node.get(name, getlink=True) if isinstance(at.node, h5py.Group) else None
             if isinstance(link, h5py.HardLink):
-                at = at._replace(item=at.item[name])
+                at = at._replace(node=at.node[name])
             elif link is not None and links and (target := self._follow(at, link, links - 1)):
                 at = target
             else:
                 return None
         return at
 
-    def _follow(self, group: Found, link: Any, links: int) -> Found | None:
+    def _follow(self, group: Hdf5Item, link: Any, links: int) -> Hdf5Item | None:
         if isinstance(link, h5py.SoftLink):
-            path = link.path if link.path.startswith("/") else f"{group.item.name}/{link.path}"
+            path = link.path if link.path.startswith("/") else f"{group.node.name}/{link.path}"
             return self.find(group.location, path, links)
         try:
             return self.find(_named_by(group.location, link.filename), link.path, links)
@@ -70,21 +75,21 @@ class Files(ExitStack):
                 f"{group.location} links to {link.filename}, which is not at hand. Put it beside that file."
             ) from None
 
-    def dataset(self, location: Location, path: str) -> Found:
+    def dataset(self, location: Location, path: str) -> Hdf5Item:
         """A dataset, ready to be read. Refuses one whose parts are missing, which HDF5 reads as its fill value."""
         found = self.find(location, path)
-        if found is None or not isinstance(found.item, h5py.Dataset):
+        if found is None or not isinstance(found.node, h5py.Dataset):
             raise InputError(f"{location} has no dataset {path}")
         parts = self._parts(found)
-        self.paths.update(dict.fromkeys(part.url for part in parts))
-        if not found.item.is_virtual:
+        self._paths += [part.url for part in parts]
+        if not found.node.is_virtual:
             return found
         # Only HDF5 itself can gather a virtual dataset, and it opens all the files with one way of locking.
         files = [found.location.url, *(part.url for part in parts if h5py.is_hdf5(part.url))]
         locking = None if all(map(_can_lock, files)) else False
-        return found._replace(item=self.enter_context(h5py.File(files[0], "r", locking=locking))[found.item.name])
+        return found._replace(node=self.enter_context(h5py.File(files[0], "r", locking=locking))[found.node.name])
 
-    def _parts(self, found: Found, links: int = _MOST_LINKS) -> list[Location]:
+    def _parts(self, found: Hdf5Item, links: int = _MOST_LINKS) -> list[Location]:
         """The files that a virtual dataset, or one of external raw data, is made of."""
         dataset, location, _ = found
         if not (dataset.is_virtual or dataset.external):
@@ -103,7 +108,7 @@ class Files(ExitStack):
         sources = dataset.virtual_sources() if dataset.is_virtual else ()
         for name, path in dict.fromkeys((source.file_name, source.dset_name) for source in sources):
             file = location if name == "." else _named_by(location, name)
-            with Files() as files:  # There may be more of them than can be open at once.
+            with Hdf5Files() as files:  # There may be more of them than can be open at once.
                 part = files.find(file, path) if links and os.path.isfile(file.url) else None
                 if part is None:
                     raise InputError(f"{whole} is a virtual dataset, and {path} in its part {name} is not at hand")

@@ -7,7 +7,7 @@ import math
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Image
-from cascade_dask.image.formats.layout import Layout, StoredLevel
+from cascade_dask.image.formats.layout import StoredImage, StoredLevel
 from cascade_dask.validation import LEVEL_SEPARATOR
 
 # Below √2, the smallest step that pyramids use, and above the few planes by which two scans of one field differ.
@@ -18,27 +18,28 @@ def shrinks(fine: Shape, coarse: Shape) -> bool:
     """Whether an array of shape `coarse` can be the level after one of shape `fine`."""
     if len(fine) != len(coarse):
         return False
-    axes = list(zip(fine, coarse, strict=True))
-    return all(a >= b for a, b in axes) and any(a >= b * _LEAST_FACTOR for a, b in axes)
+    lengths = list(zip(fine, coarse, strict=True))
+    never_grows = all(before >= after for before, after in lengths)
+    return never_grows and any(before >= after * _LEAST_FACTOR for before, after in lengths)
 
 
-def stack_levels(layouts: list[Layout]) -> Layout:
+def stack_levels(images: list[StoredImage]) -> StoredImage:
     """One pyramid from files or arrays that are each a level of it."""
-    if len(layouts) == 1:
-        return layouts[0]
-    if len(named := {layout.axes for layout in layouts} - {None}) > 1:
+    if len(images) == 1:
+        return images[0]
+    if len(named := {image.axes for image in images} - {None}) > 1:
         raise InputError(f"the levels have the axes {' and '.join(sorted(map(str, named)))}, but need the same")
-    for fine, coarse in itertools.pairwise(layouts):
+    for fine, coarse in itertools.pairwise(images):
         _require_coarser(fine, coarse)
-    first = layouts[0]
+    first = images[0]
     # Only the first level's metadata counts: tools that shrink an image often leave its pixel size as it was.
-    levels = [first.levels[0], *(StoredLevel(layout.levels[0].array) for layout in layouts[1:])]
-    location = LEVEL_SEPARATOR.join(dict.fromkeys(layout.location for layout in layouts))
-    paths = tuple(path for layout in layouts for path in layout.all_paths)
+    levels = [first.levels[0], *(StoredLevel(image.levels[0].array) for image in images[1:])]
+    location = LEVEL_SEPARATOR.join(dict.fromkeys(image.location for image in images))
+    paths = tuple(path for image in images for path in image.all_paths)
     return dataclasses.replace(first, location=location, levels=levels, paths=paths)
 
 
-def _require_coarser(fine: Layout, coarse: Layout) -> None:
+def _require_coarser(fine: StoredImage, coarse: StoredImage) -> None:
     before, after = fine.levels[0].array.shape, coarse.levels[0].array.shape
     if not shrinks(before, after):
         raise InputError(
@@ -62,7 +63,8 @@ def require_clear_factors(image: Image) -> None:
             if coarse == 1 or fine % coarse == 0 or is_usual or level.factors.count(factor) > 1:
                 continue
             # Every whole factor that gives this extent, rounded up or down.
-            least, most = fine // (coarse + 1) + 1, (fine - 1) // (coarse - 1)
+            least = fine // (coarse + 1) + 1
+            most = (fine - 1) // (coarse - 1)
             if least < most:
                 raise InputError(
                     f"level {index} of {image.location} has {coarse} voxels along {name} for the {fine} of level 0, "

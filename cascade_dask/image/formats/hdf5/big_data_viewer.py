@@ -11,9 +11,9 @@ import numpy as np
 from cascade_dask import units
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Shape
+from cascade_dask.image.formats.hdf5.files import Hdf5Files
 from cascade_dask.image.formats.hdf5_arrays import Datasets, chunks_of
-from cascade_dask.image.formats.hdf5_files import Files
-from cascade_dask.image.formats.layout import Layout, Missing, Series, StoredLevel, pick_series, well_formed
+from cascade_dask.image.formats.layout import MissingPlanes, Series, StoredImage, StoredLevel, pick_series, well_formed
 from cascade_dask.storage.location import Location
 
 _CELLS = re.compile(r"/?t\d{5,}/(s\d{2,})/\d+/cells")
@@ -35,13 +35,24 @@ class _Setup(NamedTuple):
         return f"s{self.number:02d}"
 
 
+class _Xml(NamedTuple):
+    """The XML file that describes a data set."""
+
+    location: Location
+    root: ElementTree.Element
+
+
 def is_big_data_viewer(file: Any) -> bool:
-    return bool(_numbered(file, "t")) and any("resolutions" in file[f"s{n:02d}"] for n in _numbered(file, "s")[:1])
+    setups = _setup_numbers(file)
+    return bool(_time_points(file) and setups) and "resolutions" in file[_Setup(setups[0]).group]
 
 
-def _numbered(file: Any, letter: str) -> list[int]:
-    digits = "5," if letter == "t" else "2,"
-    return sorted(int(name[1:]) for name in file if re.fullmatch(rf"{letter}\d{{{digits}}}", name))
+def _time_points(file: Any) -> list[int]:
+    return sorted(int(name[1:]) for name in file if re.fullmatch(r"t\d{5,}", name))
+
+
+def _setup_numbers(file: Any) -> list[int]:
+    return sorted(int(name[1:]) for name in file if re.fullmatch(r"s\d{2,}", name))
 
 
 def meant_dtype(file: Any, path: str, stored: np.dtype[Any]) -> np.dtype[Any]:
@@ -54,8 +65,9 @@ def meant_dtype(file: Any, path: str, stored: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(f"{stored.byteorder}u{stored.itemsize}") if name.startswith("uint") else stored
 
 
-def open_xml(location: Location, root: ElementTree.Element, series: Series) -> Layout:
-    with well_formed(location), Files() as files:
+def open_xml(location: Location, root: ElementTree.Element, series: Series) -> StoredImage:
+    """The data set that the XML file at `location` describes."""
+    with well_formed(location), Hdf5Files() as files:
         loader = root.findall(_LOADER)[0].attrib["format"]
         if loader != "bdv.hdf5":
             raise InputError(
@@ -67,10 +79,10 @@ def open_xml(location: Location, root: ElementTree.Element, series: Series) -> L
             files.root(data)
         except FileNotFoundError:
             raise InputError(f"{location} keeps its voxels in {data}, which is missing. Restore it.") from None
-        return _views(location, files, data, (location, root), series)
+        return _views(location, files, data, _Xml(location, root), series)
 
 
-def open_views(location: Location, files: Files, series: Series) -> Layout:
+def open_views(location: Location, files: Hdf5Files, series: Series) -> StoredImage:
     """The HDF5 file, described by the XML of the same name if that is beside it."""
     xml = location.beside(f"{os.path.splitext(os.path.basename(str(location)))[0]}.xml")
     try:
@@ -81,11 +93,13 @@ def open_views(location: Location, files: Files, series: Series) -> Layout:
         root = ElementTree.fromstring(content) if content and b"bdv.hdf5" in content else None
         if root is None or str(_data_of(xml, root)) != str(location):
             return _views(location, files, location, None, series)
-        return _views(location, files, location, (xml, root), series)
+        return _views(location, files, location, _Xml(xml, root), series)
 
 
 def _data_of(xml: Location, root: ElementTree.Element) -> Location:
-    base, name = root.findtext("BasePath") or ".", root.findall(f"{_LOADER}/hdf5")[0].text or ""
+    """The HDF5 file that an XML file names."""
+    base = root.findtext("BasePath") or "."
+    name = root.findall(f"{_LOADER}/hdf5")[0].text or ""
     return xml.beside(os.path.join(base.strip(), name.strip()))
 
 
@@ -105,14 +119,15 @@ def _setups(root: ElementTree.Element) -> list[_Setup]:
         voxel_um = tuple(float(size) * unit for size in sizes[::-1]) if unit and len(sizes) == 3 else None
         others = [setup.findtext(f"attributes/{name}") for name in ("tile", "angle", "illumination")]
         field = repr((others, setup.findtext("size"), voxel_um, places[number]))
-        channel = setup.findtext("attributes/channel") or ""
-        setups.append(_Setup(number, setup.findtext("name") or "", channels.get(channel) or channel, voxel_um, field))
+        channel_id = setup.findtext("attributes/channel") or ""
+        channel = channels.get(channel_id) or channel_id
+        setups.append(_Setup(number, setup.findtext("name") or "", channel, voxel_um, field))
     return setups
 
 
-def _images(files: Files, data: Location, setups: list[_Setup]) -> list[list[_Setup]]:
+def _images(files: Hdf5Files, data: Location, setups: list[_Setup]) -> list[list[_Setup]]:
     """The setups in groups that differ only in their channel."""
-    file = files.root(data).item
+    file = files.root(data).node
     fields = defaultdict(list)
     for setup in setups:
         fields[setup.field, file[f"{setup.group}/resolutions"][()].tobytes()].append(setup)
@@ -123,17 +138,15 @@ def _images(files: Files, data: Location, setups: list[_Setup]) -> list[list[_Se
     return images
 
 
-def _views(
-    location: Location, files: Files, data: Location, xml: tuple[Location, ElementTree.Element] | None, series: Series
-) -> Layout:
-    file = files.root(data).item
-    times = _numbered(file, "t")
-    setups = list(map(_Setup, _numbered(file, "s")))
+def _views(location: Location, files: Hdf5Files, data: Location, xml: _Xml | None, series: Series) -> StoredImage:
+    """One image of the HDF5 file `data`, with its views as time points and channels. `location` is what was opened."""
+    file = files.root(data).node
+    times = _time_points(file)
+    setups = list(map(_Setup, _setup_numbers(file)))
     if xml:
-        described_in, root = xml
-        files.paths[str(described_in)] = None
-        setups = _setups(root)
-        times = sorted({int(view.attrib["timepoint"]) for view in root.iterfind("ViewRegistrations/*")}) or times
+        setups = _setups(xml.root)
+        if listed := {int(view.attrib["timepoint"]) for view in xml.root.iterfind("ViewRegistrations/*")}:
+            times = sorted(listed)
     images = _images(files, data, setups)
     image = images[pick_series(location, [first.name or first.group for first, *_ in images], series)]
     views = {(t, c): f"t{time:05d}/{setup.group}" for t, time in enumerate(times) for c, setup in enumerate(image)}
@@ -148,25 +161,26 @@ def _views(
         scale = np.multiply(voxel_um or 1.0, factors[::-1])
         levels.append(StoredLevel(array, (1.0, 1.0, *scale.tolist())))
     absent = [index for index in views if index not in present]
-    return Layout(
+    return StoredImage(
         str(location),
         levels,
         "tczyx",
         (None, None, *["micrometer"] * 3) if voxel_um else None,
         tuple(setup.channel for setup in image) if len(image) > 1 else (),
-        paths=tuple(files.paths),
-        missing=Missing(absent, "The data set lacks those views. Export it again") if absent else None,
+        paths=(*files.paths, str(xml.location)) if xml else files.paths,
+        missing=MissingPlanes(absent, "The data set lacks those views. Export it again") if absent else None,
     )
 
 
-def _level(files: Files, data: Location, counts: tuple[int, int], paths: dict[Shape, str]) -> Datasets:
+def _level(files: Hdf5Files, data: Location, counts: tuple[int, int], paths: dict[Shape, str]) -> Datasets:
+    """One level of all the views. `counts` are those of the time points and of the channels."""
     first_path, *others = paths.values()
-    first = files.dataset(data, first_path).item
+    first = files.dataset(data, first_path).node
     for path in others:
-        if (shape := files.dataset(data, path).item.shape) != first.shape:
+        if (shape := files.dataset(data, path).node.shape) != first.shape:
             raise InputError(
                 f"{path} of {data} has shape {shape}, but {first_path} has {first.shape}. "
                 "Give the path of one as series (--series)."
             )
-    dtype = meant_dtype(files.root(data).item, first_path, first.dtype)
+    dtype = meant_dtype(files.root(data).node, first_path, first.dtype)
     return Datasets((*counts, *first.shape), dtype, (1, 1, *chunks_of(first.shape, first.chunks)), 0, data, paths)

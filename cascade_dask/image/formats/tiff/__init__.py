@@ -1,0 +1,1 @@
+"""TIFF and the formats built on it. `reader` opens them."""
