@@ -19,6 +19,8 @@ from cascade_dask.image.source import Array, Reduced, Source
 if TYPE_CHECKING:
     import dask.array
 
+    from cascade_dask.image.formats.protocol import Format
+
 
 @dataclass(frozen=True)
 class CoordinateFrame:
@@ -65,6 +67,8 @@ class Image:
         The options that `open_image` was given, except credentials.
     paths : tuple of str, optional
         All the files, folders and URLs that voxels are read from. An array in memory has none.
+    formats : tuple of Format, optional
+        Those that the user's script has registered. Workers open the image's masks with them.
     """
 
     location: str
@@ -76,6 +80,7 @@ class Image:
     frame: CoordinateFrame
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     paths: tuple[str, ...] = ()
+    formats: tuple[Format, ...] = ()
 
     @classmethod
     def described(cls, saved: dict[str, Any]) -> Image:

@@ -73,13 +73,13 @@ def open_image(
 def open_marked(
     source: Any,
     *,
-    formats: Sequence[Format] | None = None,
+    formats: tuple[Format, ...] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Image:
     """Open a mask or a label image. It differs from `open_image` in reading a palette's indices, not its colours.
 
-    A worker has not run the user's script, so it must be given the driver's `registered_formats()` as `formats`.
+    A worker has not run the user's script, so it must pass on the `formats` of the image that it was sent.
     """
     return _open(source, options, storage_options, registered_formats() if formats is None else formats, marked=True)
 
@@ -88,14 +88,14 @@ def _open(
     source: Any,
     options: dict[str, Any],
     storage_options: Mapping[str, Any] | None,
-    formats: Sequence[Format],
+    formats: tuple[Format, ...],
     marked: bool,
 ) -> Image:
     given = {key: value for key, value in options.items() if value is not None}
     if isinstance(source, Image):
         if given or storage_options is not None:
             raise InputError("the image is already open; give these options where it is opened")
-        return source
+        return source if source.formats == formats else dataclasses.replace(source, formats=formats)
     levels = [
         open_stored(level, given.get("series"), dict(storage_options or {}), marked, formats)
         for level in _level_sources(source)
@@ -105,7 +105,7 @@ def _open(
         image = assemble(stored, **{key: value for key, value in given.items() if key != "series"})
     if len(levels) > 1 and not is_per_level(given.get("voxel_size")):
         require_clear_factors(image)
-    return dataclasses.replace(image, options=given)
+    return dataclasses.replace(image, options=given, formats=formats)
 
 
 def _level_sources(source: Any) -> list[Any]:
