@@ -1,31 +1,36 @@
-"""A pyramid's folder: sharded OME-Zarr 0.5, whose group appears only when every shard is written."""
+"""A pyramid's folder: what is left to do in it, and the group that makes it an image once every shard is written."""
 
 import hashlib
 import re
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
-import tensorstore
+import psutil
 
 from cascade_dask.errors import InputError, wrap_errors
-from cascade_dask.geometry import Shape
-from cascade_dask.image import Array, Image
+from cascade_dask.image import Image
 from cascade_dask.image.stamp import Stamp
-from cascade_dask.pyramid.layout import Output
+from cascade_dask.pyramid.arrays import PyramidArrays
+from cascade_dask.pyramid.plan import OutputLevel
+from cascade_dask.storage import ome
+from cascade_dask.storage.claim import claim_folder, names_in
 from cascade_dask.storage.contents import ZARR, Contents
 from cascade_dask.storage.folder import Folder, to_json
-from cascade_dask.storage.guard import check_entries, keep_apart
+from cascade_dask.storage.guard import check_entries
 
-_MARK = "unfinished.json"
-_GROUP = "zarr.json"
-_FILES = Contents(ZARR, re.escape(_MARK))
+_UNFINISHED = "unfinished.json"
+"""Holds the pyramid's record until it is finished. From then on the record is part of the group's metadata."""
+_FILES = Contents(ZARR, re.escape(_UNFINISHED))
 _WRITER = "cascade_dask.write_pyramid"
-_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
-# On microscope noise this is three times as fast as Zstandard's lowest level, and about 15% larger.
-_BLOSC = {"cname": "lz4", "clevel": 5, "shuffle": "bitshuffle", "blocksize": 0}
+_OTHER_FORMATS = (".tif", ".tiff", ".svs", ".n5", ".h5", ".ims")
 _COLOURS = ("FF0000", "00FF00", "0000FF", "FF00FF", "00FFFF", "FFFF00")
 
 
@@ -35,147 +40,140 @@ class Work(Enum):
     WRITE = auto()
     """Write the tiles that are not there."""
     COMPARE_AND_WRITE = auto()
-    """The same, but the image may have changed since the others were written."""
+    """Write the tiles that are not there, and compare the others with the image, which they may no longer match."""
     COMPARE = auto()
-    """The pyramid is finished, but the image may have changed since."""
+    """Compare the finished pyramid with the image, which may have changed since."""
     NOTHING = auto()
 
 
 @dataclass(frozen=True)
 class PyramidFolder:
-    """Arrays have the image's axes, and one for the channels after `t` if there are several."""
+    """The folder for the pyramid of `image`, reduced by `method`. `stamp` was taken before the image was read."""
 
-    folder: Folder
-    axes: tuple[str, ...]
-    channels: int
-    dtype: np.dtype[Any]
-
-    def _stored(self, values: Any, channel: Any) -> list[Any]:
-        at = int("t" in self.axes)
-        return [*values[:at], *[channel] * (self.channels > 1), *values[at:]]
+    arrays: PyramidArrays
+    image: Image
+    outputs: list[OutputLevel]
+    method: str
+    stamp: Stamp
 
     @property
-    def stored_axes(self) -> list[str]:
-        return self._stored(self.axes, "c")
+    def folder(self) -> Folder:
+        return self.arrays.folder
 
-    def begin(self, image: Image, outputs: list[Output], method: str, stamp: Stamp, overwrite: bool) -> Work:
-        """Take the folder, or take up the same pyramid where it stopped. `stamp` is that of the image now."""
+    @contextmanager
+    def claim(self, overwrite: bool) -> Iterator[Work]:
+        """Hold the folder, make it ready for shards, and give what is left to do. The same pyramid is resumed."""
         out = PurePosixPath(str(self.folder))
-        if out.suffix.lower() in (".tif", ".tiff", ".svs", ".n5", ".h5", ".ims"):
+        if out.suffix.lower() in _OTHER_FORMATS:
             raise InputError(
                 f"the output is {out.name}, but a pyramid is an OME-Zarr folder. End its name in .ome.zarr."
             )
-        keep_apart(self.folder.given, image.paths, _FILES)
+        with claim_folder(
+            self.folder,
+            _FILES,
+            self.image.paths,
+            inspect=lambda: self._work_left(overwrite),
+            is_final=lambda work: work is Work.NOTHING,
+        ) as work:
+            if work in (Work.WRITE, Work.COMPARE_AND_WRITE):
+                with wrap_errors(f"{self.folder} cannot be written"):
+                    self._begin(work, overwrite)
+            yield work
+
+    def finish(self) -> None:
+        """Write the group, which makes the folder an image."""
+        with wrap_errors(f"{self.folder} cannot be written"):
+            self.folder.write_json(ome.METADATA, self._group())
+            self.folder.remove(_UNFINISHED)
+
+    @cached_property
+    def _identity(self) -> str:
+        """A hash of what the pyramid is made from, so that a pyramid that is passed on shows no path."""
+        layouts = [(output.level.chunks, output.shard) for output in self.outputs]
+        described = [self.image.describe(), self.image.sources[0].digest(), self.method, layouts]
+        return hashlib.sha256(to_json(described).encode()).hexdigest()
+
+    def _work_left(self, overwrite: bool) -> Work:
+        """What is left to do. Another pyramid is refused without `overwrite`, and anything else always."""
         with wrap_errors(f"{self.folder} cannot be read"):
-            present = self.folder.names()
-            mark = self.folder.read_json(_MARK) if _MARK in present else None
-            group = self.folder.read_json(_GROUP) if _GROUP in present else {}
-            before = mark or (group.get("attributes", {}).get("ome", {}).get("multiscales") or [{}])[0].get("metadata")
-        if not isinstance(before, dict) or before.get("method") != _WRITER:
-            self.folder.require_empty(present, "pyramid written by this command")
-        about = _about(image, outputs, method)
-        if before and not overwrite and before.get("source") != about["source"]:
-            raise InputError(
-                f"{self.folder} holds another pyramid. Give a new folder, or overwrite (--overwrite) to replace it."
-            )
-        is_current = not before or overwrite or stamp.vouches_for(before.get("stamp"))
-        if before and not mark and not overwrite:
-            if (lost := before.get("shards", 0) - self._count_shards()) > 0:
+            present = names_in(self.folder)
+            record = self._record(present)
+            if record is None:
+                self.folder.require_empty(present, "pyramid written by this command")
+            if record is None or overwrite:
+                return Work.WRITE
+            if record.get("source") != self._identity:
+                raise InputError(
+                    f"{self.folder} holds another pyramid. Give a new folder, or overwrite (--overwrite) to replace it."
+                )
+            is_unchanged = self.stamp.vouches_for(record.get("stamp"))
+            if _UNFINISHED in present:
+                return Work.WRITE if is_unchanged and not _has_restarted(record) else Work.COMPARE_AND_WRITE
+            if (lost := record.get("shards", 0) - self.arrays.count_shards()) > 0:
                 raise InputError(f"{self.folder} has lost {lost:,} of its shards. Use overwrite (--overwrite).")
-            return Work.NOTHING if is_current else Work.COMPARE
-        with wrap_errors(f"{self.folder} cannot be written"):
-            if self.folder.is_local:
-                check_entries(self.folder.url, _FILES)
-            if before and overwrite:
-                # Should this be cut short, what is left must not be taken up.
-                self.folder.write_json(_MARK, {"method": _WRITER})
-                for name in [_GROUP, *filter(str.isdecimal, present)]:
-                    self.folder.remove(name, _FILES)
-            # The mark's stamp must hold for every tile that is there.
-            self.folder.write_json(_MARK, about | {"stamp": stamp.saved if is_current else None})
-            for output in outputs:
-                self.folder.write(f"{output.number}/zarr.json", self._array(output).kvstore["zarr.json"])
-        return Work.WRITE if is_current else Work.COMPARE_AND_WRITE
+            return Work.NOTHING if is_unchanged else Work.COMPARE
 
-    def _count_shards(self) -> int:
-        with wrap_errors(f"{self.folder} cannot be read"):
-            return sum("/c/" in name for name in self.folder.own_files(contents=_FILES))
+    def _record(self, present: list[str]) -> dict[str, Any] | None:
+        """What an earlier call noted of its pyramid, or None if the folder holds none that this command wrote."""
+        if _UNFINISHED in present:
+            record = self.folder.read_json(_UNFINISHED)
+        elif ome.METADATA in present:
+            record = ome.multiscale_of(self.folder.read_json(ome.METADATA)).get("metadata")
+        else:
+            return None
+        return record if isinstance(record, dict) and record.get("method") == _WRITER else None
 
-    def _array(self, output: Output) -> Any:
-        """An empty array in memory, where tensorstore encodes a shard, which then lands in one write."""
-        blosc = {"name": "blosc", "configuration": {**_BLOSC, "typesize": self.dtype.itemsize}}
-        sharding = {"chunk_shape": self._stored(output.level.chunks, 1), "codecs": [_BYTES, blosc]}
-        metadata = {
-            "shape": self._stored(output.level.shape, self.channels),
-            "data_type": self.dtype.name,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self._stored(output.shard, 1)}},
-            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-            "dimension_names": self.stored_axes,
+    def _begin(self, work: Work, overwrite: bool) -> None:
+        if self.folder.is_local:
+            check_entries(self.folder.url, _FILES)
+        if overwrite and (present := names_in(self.folder)):
+            # A record without a source: should the removal be cut short, what is left must not be resumed.
+            self.folder.write_json(_UNFINISHED, {"method": _WRITER})
+            for name in [ome.METADATA, *filter(str.isdecimal, present)]:
+                self.folder.remove(name, _FILES)
+        record = {
+            "method": _WRITER,
+            "source": self._identity,
+            # A stamp must hold for every tile that is there, and some are yet to be compared.
+            "stamp": self.stamp.saved if work is Work.WRITE else None,
+            "host": socket.gethostname(),
+            "started": time.time(),
         }
-        spec = {"driver": "zarr3", "kvstore": {"driver": "memory"}, "metadata": metadata}
-        return tensorstore.open(spec, create=True).result()
+        self.folder.write_json(_UNFINISHED, record)
+        for output in self.outputs:
+            self.arrays.create(output)
 
-    def _key(self, tile: Shape, channel: int) -> str:
-        return "/".join(map(str, ["c", *self._stored(tile, channel)]))
-
-    def write(self, output: Output, tile: Shape, voxels: Array, replace: bool = False) -> None:
-        """A tile's shards, from `voxels` of shape (channels, *axes).
-
-        One that is all 0 is left absent, or with `replace` is removed.
-        """
-        starts = np.multiply(tile, output.shard).tolist()
-        place = [slice(start, start + n) for start, n in zip(starts, voxels.shape[1:], strict=True)]
-        for channel, values in enumerate(voxels):
-            array, key = self._array(output), self._key(tile, channel)
-            array[tuple(self._stored(place, channel))].write(
-                values, can_reference_source_data_indefinitely=True
-            ).result()
-            if content := array.kvstore.read(key).result().value:
-                # Not synced, which would halve the speed. A shard that a power cut shortens fails its checksum.
-                self.folder.write(f"{output.number}/{key}", content, durable=False)
-            elif replace:
-                self.folder.remove(f"{output.number}/{key}", _FILES)
-
-    def holds(self, output: Output, tile: Shape) -> bool:
-        """Whether the last of a tile's shards at this level is there."""
-        fs, path = self.folder.locate(f"{output.number}/{self._key(tile, self.channels - 1)}")
-        return bool(fs.isfile(path))
-
-    def finish(self, image: Image, outputs: list[Output], method: str, stamp: Stamp) -> None:
-        """Write the group, which makes the folder an image. `stamp` was taken before the image was read."""
-        frame = image.frame
-        axes = [
-            {"name": name, "type": {"t": "time", "c": "channel"}.get(name, "space")} | ({"unit": unit} if unit else {})
-            for name, unit in zip(self.stored_axes, self._stored(frame.units, None), strict=True)
-        ]
-        datasets = []
-        for output in outputs:
+    def _group(self) -> dict[str, Any]:
+        with_channel = self.arrays.with_channel
+        frame = self.image.frame
+        placements = []
+        for output in self.outputs:
             scale, translation = frame.place(output.level)
-            steps = [
-                {"type": "scale", "scale": self._stored(scale, 1.0)},
-                {"type": "translation", "translation": self._stored(translation, 0.0)},
-            ]
-            datasets.append({"path": str(output.number), "coordinateTransformations": steps})
-        about = _about(image, outputs, method) | {"stamp": stamp.saved, "shards": self._count_shards()}
-        about |= {"voxel_offset": self._stored(image.origin, 0)} if any(image.origin) else {}
-        ome: dict[str, Any] = {
-            "version": "0.5",
-            "multiscales": [{"name": "image", "type": method, "axes": axes, "datasets": datasets, "metadata": about}],
+            placements.append(ome.Placement(with_channel(scale, 1.0), with_channel(translation, 0.0)))
+        record: dict[str, Any] = {
+            "method": _WRITER,
+            "source": self._identity,
+            "stamp": self.stamp.saved,
+            "shards": self.arrays.count_shards(),
         }
-        if not all(map(str.isdecimal, image.channel_names)):
-            ome["omero"] = {"channels": [self._channel(*item) for item in enumerate(image.channel_names)]}
-        with wrap_errors(f"{self.folder} cannot be written"):
-            self.folder.write_json(_GROUP, {"zarr_format": 3, "node_type": "group", "attributes": {"ome": ome}})
-            self.folder.remove(_MARK)
+        if any(self.image.origin):
+            record["voxel_offset"] = with_channel(self.image.origin, 0)
+        multiscale = ome.multiscale("image", self.arrays.stored_axes, with_channel(frame.units, None), placements)
+        multiscale |= {"type": self.method, "metadata": record}
+        names = self.image.channel_names
+        if all(name.isdecimal() for name in names):
+            return ome.group_metadata(multiscale)
+        channels = [self._channel(index, name) for index, name in enumerate(names)]
+        return ome.group_metadata(multiscale, {"omero": {"channels": channels}})
 
     def _channel(self, index: int, name: str) -> dict[str, Any]:
-        """OME-Zarr has no place for a name without a colour and a display range."""
-        low, high = (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max) if self.dtype.kind in "iu" else (0, 1)
-        colour = _COLOURS[index % len(_COLOURS)] if self.channels > 1 else "FFFFFF"
+        """The metadata of a channel. OME-Zarr has no place for its name without a colour and a display range."""
+        dtype = self.image.dtype
+        low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
+        colour = _COLOURS[index % len(_COLOURS)] if self.image.channels > 1 else "FFFFFF"
         return {"label": name, "color": colour, "window": {"min": low, "max": high, "start": low, "end": high}}
 
 
-def _about(image: Image, outputs: list[Output], method: str) -> dict[str, Any]:
-    """The source is known by a hash, so that a pyramid that is passed on shows no path."""
-    identity = [image.describe(), image.sources[0].digest(), method, [(o.level.chunks, o.shard) for o in outputs]]
-    return {"method": _WRITER, "source": hashlib.sha256(to_json(identity).encode()).hexdigest()}
+def _has_restarted(record: dict[str, Any]) -> bool:
+    """Whether the machine that wrote an unfinished pyramid has restarted since, so that shards may have been lost."""
+    return bool(record.get("host") == socket.gethostname() and record["started"] < psutil.boot_time())

@@ -1,4 +1,4 @@
-"""Who may write to an output folder."""
+"""The claim on a run's folder: whether it may be resumed or replaced, and which attempt owns it."""
 
 from __future__ import annotations
 
@@ -6,22 +6,23 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from cascade_dask.errors import InputError, RunError, wrap_errors
-from cascade_dask.results import names
 from cascade_dask.results.inventory import count_files
 from cascade_dask.results.records import read_run, read_summary
+from cascade_dask.storage import names
+from cascade_dask.storage.claim import claim_folder, names_in, not_ours
+from cascade_dask.storage.contents import Contents
 from cascade_dask.storage.folder import Folder, to_json
-from cascade_dask.storage.guard import Place, check_entries, keep_apart
+from cascade_dask.storage.guard import Place, check_entries
 
 _ANY_AUDIT = {"audit": None}
 # How the files begin whose names a user might give to something else. A summary may have been cut short or emptied.
-_MARKS = {
+_BEGINNINGS = {
     names.REPORT: names.REPORT_MARK,
     names.SUMMARY: rb'"format_version"|\A\W*\Z|\A\{\s*"\w*\Z',
     names.IMAGES_TABLE: rb"image\W+status\W+objects",
@@ -32,7 +33,8 @@ _MARKS = {
 class Claim:
     """One attempt's hold on a folder.
 
-    `run_id` is the token of the run's first attempt. `inputs` are the local files and folders that the run reads.
+    `token` names this attempt, and `run_id` is the token of the run's first attempt.
+    `inputs` are the local files and folders that the run reads.
     """
 
     folder: Folder
@@ -51,12 +53,13 @@ class Claim:
         return "cohort" in self.identity
 
     def confirm(self) -> None:
-        """Object storage has no locks. There the latest attempt owns the folder, and earlier ones stop."""
-        if (self.folder.read_json(names.RUN) or {}).get("attempt") != self.token:
+        """Stop if a later attempt has taken the folder, as it can on object storage, which has no locks."""
+        record = self.folder.read_json(names.RUN)
+        if not record or record.get("attempt") != self.token:
             raise RunError(f"another run has taken over {self.folder}, so this one has stopped")
 
     def begin(self) -> None:
-        """Own the folder. A new run first removes the files of the one before, its summary first.
+        """Take the folder for this attempt. A new run removes the files of the one before, its summary first.
 
         A cohort's tables go in any case, since it must not look finished until its last image is done.
         """
@@ -74,10 +77,10 @@ class Claim:
             record = {"format_version": names.FORMAT_VERSION, "run": self.run_id, "attempt": self.token}
             self.folder.write_json(names.RUN, {**record, "identity": self.identity, "inputs": self.inputs})
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def finish(self, summary: Mapping[str, Any]) -> None:
         """Write the summary of a run on one image, with a count of its files, and clear the journal."""
         self.confirm()
-        self.folder.write_json(names.SUMMARY, summary | {"files": count_files(self.folder, summary)})
+        self.folder.write_json(names.SUMMARY, {**summary, "files": count_files(self.folder, summary)})
         self.clear_journal()
 
     def clear_journal(self) -> None:
@@ -85,24 +88,22 @@ class Claim:
         self.folder.remove(names.JOURNAL)
 
     def _remove_earlier_run(self) -> None:
-        for member in _members(self.folder) if self.is_cohort else ():
-            for name in (*names.PRODUCTS, names.RUN):
-                member.remove(name)
+        if self.is_cohort:
+            for member in _members(self.folder):
+                for name in (*names.PRODUCTS, names.RUN):
+                    member.remove(name)
         for name in names.PRODUCTS:
             self.folder.remove(name)
 
 
 @contextmanager
-def claim(folder: Folder, identity: dict[str, Any], inputs: Sequence[Place], overwrite: bool) -> Iterator[Claim]:
+def claim(folder: Folder, identity: Mapping[str, Any], inputs: Sequence[Place], overwrite: bool) -> Iterator[Claim]:
     """Check that `folder` is empty or holds this run, and lock it. Nothing is changed until `begin`."""
     is_cohort = "cohort" in identity
-    keep_apart(folder.given, inputs, names.COHORT_FILES if is_cohort else names.RUN_FILES)
-    identity = json.loads(to_json(identity))
-    _earlier_run(folder)  # Not even the lock goes into a folder of other things.
-    with _locked(folder):
-        before = _earlier_run(folder)
+    plain_identity = json.loads(to_json(identity))
+    with claim_folder(folder, _own_files(is_cohort), inputs, lambda: _earlier_run(folder)) as before:
         if before:
-            _check_same_run(folder, before["identity"], identity, overwrite)
+            _check_same_run(folder, before["identity"], plain_identity, overwrite)
         if before and overwrite:
             _check_replaceable(folder, is_cohort)
         elif before and not is_cohort:
@@ -110,7 +111,11 @@ def claim(folder: Folder, identity: dict[str, Any], inputs: Sequence[Place], ove
         token = uuid.uuid4().hex[:12]
         run_id = before["run"] if before and not overwrite else token
         # Each image of a cohort notes its own inputs.
-        yield Claim(folder, identity, token, run_id, () if is_cohort else _local_paths(inputs))
+        yield Claim(folder, plain_identity, token, run_id, () if is_cohort else _local_paths(inputs))
+
+
+def _own_files(is_cohort: bool) -> Contents:
+    return names.COHORT_FILES if is_cohort else names.RUN_FILES
 
 
 def _local_paths(inputs: Sequence[Place]) -> list[str]:
@@ -120,7 +125,7 @@ def _local_paths(inputs: Sequence[Place]) -> list[str]:
 def _earlier_run(folder: Folder) -> dict[str, Any] | None:
     """The run.json of the run in `folder`, or None if it is free. One that holds other things is refused."""
     with wrap_errors(f"{folder} cannot be read"):
-        present = [name for name in folder.names() if name != names.LOCK]
+        present = names_in(folder)
         if names.RUN in present and names.is_run_record(folder.read_json(names.RUN, "Give a new or empty folder.")):
             return read_run(folder)
         if present and _is_member(folder):
@@ -133,8 +138,8 @@ def _earlier_run(folder: Folder) -> dict[str, Any] | None:
 
 def _is_member(folder: Folder) -> bool:
     """Whether `folder` is where a cohort keeps the run of an image."""
-    cohort, mark, name = folder.url.rpartition(f"/{names.IMAGES}/")
-    if not mark or "/" in name:
+    cohort, separator, name = folder.url.rpartition(f"/{names.IMAGES}/")
+    if not separator or "/" in name:
         return False
     run = Folder(cohort, folder.options).read_json(names.RUN)
     return names.is_run_record(run) and "cohort" in run["identity"]
@@ -166,71 +171,43 @@ def _check_same_run(folder: Folder, old: dict[str, Any], new: dict[str, Any], ov
 
 
 def _difference(old: Any, new: Any, where: str = "") -> str | None:
+    """The first difference between two identities, in words, or None. `where` names the part that is compared."""
     if isinstance(old, dict) and isinstance(new, dict):
-        pairs = [(f"{where} {key}", old.get(key), new.get(key)) for key in {**new, **old}]
+        parts = {key: (old.get(key), new.get(key)) for key in {**new, **old}}
     elif isinstance(old, list) and isinstance(new, list) and any(isinstance(item, dict) for item in old):
         if len(old) != len(new):
             return f"its{where} count is {len(old)}, not {len(new)}"
-        pairs = [(f"{where} {i}", a, b) for i, (a, b) in enumerate(zip(old, new, strict=True))]
+        parts = dict(enumerate(zip(old, new, strict=True)))
     elif to_json(old) == to_json(new):
         return None
+    elif where.endswith("content"):  # A hash, which would tell the user nothing.
+        return f"its{where} differs"
     else:
-        return f"its{where} differs" if where.endswith("content") else f"its{where} is {old!r}, not {new!r}"
-    return next(filter(None, (_difference(a, b, key) for key, a, b in pairs)), None)
+        return f"its{where} is {old!r}, not {new!r}"
+    for key, (old_part, new_part) in parts.items():
+        if found := _difference(old_part, new_part, f"{where} {key}"):
+            return found
+    return None
 
 
 def _check_replaceable(folder: Folder, is_cohort: bool) -> None:
     """Refuse to overwrite a run, or a cohort's runs, if a user's file would go with it."""
-    for run in (folder, *(_members(folder) if is_cohort else ())):
-        _check_own_names(run, is_cohort and run is folder)
-        with wrap_errors(f"{run} cannot be read"):
-            if run.head(names.CALIBRATION) and b'"gates"' not in run.read(names.CALIBRATION):
-                raise _not_ours(run, names.CALIBRATION)
+    _check_own_names(folder, is_cohort)
+    with wrap_errors(f"{folder} cannot be read"):
+        if folder.head(names.CALIBRATION) and b'"gates"' not in folder.read(names.CALIBRATION):
+            raise not_ours(folder, names.CALIBRATION)
+    if is_cohort:
+        for member in _members(folder):
+            _check_replaceable(member, is_cohort=False)
 
 
 def _check_own_names(folder: Folder, is_cohort: bool) -> None:
     """Refuse a folder where something of a user's has a name that the run will write."""
     with wrap_errors(f"{folder} cannot be read"):
         if folder.is_local:
-            check_entries(folder.url, names.COHORT_FILES if is_cohort else names.RUN_FILES)
-        for name, mark in _MARKS.items():
+            check_entries(folder.url, _own_files(is_cohort))
+        for name, beginning in _BEGINNINGS.items():
             if name == names.IMAGES_TABLE and not is_cohort:
                 continue
-            if (head := folder.head(name)) and not re.search(mark, head):
-                raise _not_ours(folder, name)
-
-
-def _not_ours(folder: Folder, name: str) -> InputError:
-    return InputError(f"{folder}/{name} is not the run's own, and would be lost. Move it away, or give a new folder.")
-
-
-@contextmanager
-def _locked(folder: Folder) -> Iterator[None]:
-    """The system frees the lock when its process dies. A folder that gained nothing is left as it was."""
-    if not folder.is_local:
-        yield
-        return
-    import filelock
-
-    root = Path(folder.url)
-    existed = root.exists()
-    lock = filelock.FileLock(root / names.LOCK, thread_local=False)
-    with wrap_errors(f"{folder} cannot be written to"):
-        if (root / names.LOCK).is_symlink() or folder.head(names.LOCK):
-            raise _not_ours(folder, names.LOCK)
-        root.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"{folder} is in use by a run that is still going") from None
-        except NotImplementedError:
-            pass  # Some parallel file systems have no locks, and are treated like object storage.
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            (root / names.LOCK).unlink()
-        lock.release()
-        with suppress(OSError):
-            if not existed:
-                root.rmdir()  # Only if it is empty.
+            if (head := folder.head(name)) and not re.search(beginning, head):
+                raise not_ours(folder, name)

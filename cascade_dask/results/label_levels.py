@@ -11,16 +11,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cascade_dask.geometry import Box, Grid, Level, by_value, holders, reduce_spans
+from cascade_dask.geometry import Box, Grid, Level, Shape, by_value, holders, reduce_spans
 from cascade_dask.image import Array, Image
 from cascade_dask.results.sparse_reading import stored_chunks
 from cascade_dask.results.sparse_zarr import SparseZarr, chunk_for
 
-_SMALL_ENOUGH = 256
+_LAST_SIDE = 256
+"""Computed levels are added until no side is longer than this."""
 _SHARD_VOXELS = 2**24
 
 
 class LabelLevel(NamedTuple):
+    """One level of the labels, and the array that holds it."""
+
     level: Level
     array: SparseZarr
 
@@ -30,22 +33,28 @@ def label_levels_of(labels: SparseZarr, image: Image, first: Level, index: int) 
 
     `first` is the image's level `index`, or lies between that and the next.
     """
-    ladder, spatial = image.all_levels(), len(image.spatial_axes)
+    spatial = len(image.spatial_axes)
     found = [LabelLevel(first, labels)]
-    for number, level in enumerate(ladder[index + 1 :], 1):
-        if index + number >= len(image) and max(found[-1].level.shape[-spatial:]) <= _SMALL_ENOUGH:
+    for number, level in enumerate(image.all_levels()[index + 1 :], 1):
+        is_computed = index + number >= len(image)
+        if is_computed and max(found[-1].level.shape[-spatial:]) <= _LAST_SIDE:
             break
-        cell = [1] * (len(level.shape) - spatial) + [1 << (n - 1).bit_length() for n in level.shape[-spatial:]]
-        while math.prod(cell) > _SHARD_VOXELS:
-            cell[cell.index(max(cell))] //= 2
-        shards = Grid(level.shape, tuple(cell))
+        shards = Grid(level.shape, _shard_shape(level.shape, spatial))
         array = dataclasses.replace(labels, shards=shards, chunk=chunk_for(shards.cell, 1), number=number)
         found.append(LabelLevel(level, array))
     return found
 
 
+def _shard_shape(shape: Shape, spatial: int) -> Shape:
+    """A shard of one time point, whose last `spatial` sides are powers of two, as large as there is room for."""
+    shard = [1] * (len(shape) - spatial) + [2 ** (side - 1).bit_length() for side in shape[-spatial:]]
+    while math.prod(shard) > _SHARD_VOXELS:
+        shard[shard.index(max(shard))] //= 2
+    return tuple(shard)
+
+
 def families(fine: LabelLevel, coarse: LabelLevel, shards: Sequence[int]) -> list[tuple[int, list[int]]]:
-    """Each coarse shard that lies over some of these fine ones, with those."""
+    """Each coarse shard that lies over some of these fine shards, with those that it lies over."""
     ids = np.array(shards, np.int64)
     lo, hi = fine.array.shards.bounds(ids)
     first, last = (holders(corner, fine.level, coarse.level) for corner in (lo, hi - 1))
@@ -54,30 +63,36 @@ def families(fine: LabelLevel, coarse: LabelLevel, shards: Sequence[int]) -> lis
 
 
 def write_family(fine: LabelLevel, coarse: LabelLevel, shard: int, children: Sequence[int]) -> bool:
-    """Write one coarse shard, unless it is empty."""
-    array, chunks = coarse.array, dict[int, Array]()
-    home = array.shards.box(shard)
+    """Write one coarse shard from the fine shards under it, unless it is empty. Returns whether it was written."""
+    array = coarse.array
+    chunks: dict[int, Array] = {}
+    shard_box = array.shards.box(shard)
     for box, voxels in stored_chunks(fine.array, children):
         covered, reduced = _reduced(box, voxels, fine.level, coarse.level)
-        inside = covered.intersect(home)
-        for part in inside.tiles(array.chunk) if inside.size else ():
-            if (values := reduced[part.within(covered)]).any():
-                cell = part.cells(array.chunk)
-                key = int(np.ravel_multi_index(np.mod(cell.lo, array.chunks.shape).tolist(), array.chunks.shape))
-                if key not in chunks:
-                    chunks[key] = np.zeros(array.chunk, array.dtype)
-                target = chunks[key][part.within(cell.scale(array.chunk))]
-                np.maximum(target, values, out=target)
-    if chunks:
-        array.write_shard(shard, sorted(chunks.items()))
+        inside = covered.intersect(shard_box)
+        if inside.size == 0:
+            continue
+        for part in inside.tiles(array.chunk):
+            values = reduced[part.within(covered)]
+            if not values.any():
+                continue
+            cell = part.cells(array.chunk)
+            chunk = int(np.ravel_multi_index(np.mod(cell.lo, array.chunks.shape).tolist(), array.chunks.shape))
+            if chunk not in chunks:
+                chunks[chunk] = np.zeros(array.chunk, array.dtype)
+            target = chunks[chunk][part.within(cell.scale(array.chunk))]
+            np.maximum(target, values, out=target)
+    array.write_shard(shard, sorted(chunks.items()))
     return bool(chunks)
 
 
 def _reduced(box: Box, voxels: Array, fine: Level, coarse: Level) -> tuple[Box, Array]:
+    """The box at the coarse level over a fine `box`, and the highest of the `voxels` under each of its voxels."""
     for axis in range(voxels.ndim):
         parents = holders(np.arange(box.lo[axis], box.hi[axis]), fine, coarse, axis)
         wanted = np.arange(parents[0], parents[-1] + 1)
-        lo, hi = np.searchsorted(parents, wanted), np.searchsorted(parents, wanted, "right")
+        lo = np.searchsorted(parents, wanted)
+        hi = np.searchsorted(parents, wanted, "right")
         if (hi - lo != 1).any():
             voxels = reduce_spans(voxels, lo, np.maximum(hi, lo + 1), axis, np.maximum)
         box = box.along(axis, int(wanted[0]), int(wanted[-1]) + 1)

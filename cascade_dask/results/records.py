@@ -3,14 +3,15 @@
 from typing import Any
 
 from cascade_dask.errors import InputError, wrap_errors
-from cascade_dask.results import names
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 RUN_AGAIN = "Run it again with overwrite (--overwrite), or into a new folder."
 
+# The keys that a summary must have, with their types.
 _TOTALS: dict[str, Any] = {"format_version": int, "objects": int, "seconds": int | float}
-_OF_COHORT = _TOTALS | {"images": list}
-_OF_RUN = _TOTALS | {"stages": list, "audit": dict | None, "warnings": list, "recipe": dict, "image": dict}
+_COHORT_KEYS = _TOTALS | {"images": list}
+_RUN_KEYS = _TOTALS | {"stages": list, "audit": dict | None, "warnings": list, "recipe": dict, "image": dict}
 
 
 def read_run(folder: Folder) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def read_summary(folder: Folder, is_cohort: bool = False) -> dict[str, Any] | No
         summary = folder.read_json(names.SUMMARY, remedy)
         if summary is None and names.SUMMARY not in folder.names():
             return None
-    for key, kind in (_OF_COHORT if is_cohort else _OF_RUN).items():
+    for key, kind in (_COHORT_KEYS if is_cohort else _RUN_KEYS).items():
         if not isinstance(summary, dict) or key not in summary or not isinstance(summary[key], kind):
             raise InputError(f"{folder}/{names.SUMMARY} is damaged: it lacks a valid {key!r}. {remedy}")
     return dict(summary)

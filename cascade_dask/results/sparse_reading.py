@@ -7,21 +7,24 @@ import numpy as np
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Grid, Ints
 from cascade_dask.image import Array
-from cascade_dask.results.sparse_zarr import SparseZarr
+from cascade_dask.results.records import RUN_AGAIN
+from cascade_dask.results.sparse_zarr import ABSENT, SHARD_INDEX, SparseZarr
+from cascade_dask.storage import ome
 from cascade_dask.storage.folder import Folder
 
 
 def open_sparse(folder: Folder, name: str) -> tuple[SparseZarr, int]:
     """The finest array of an image, and the value of its absent chunks."""
-    array = folder.read_json(f"{name}/0/zarr.json")
-    if array is None:
+    metadata = folder.read_json(f"{name}/0/{ome.METADATA}")
+    if metadata is None:
         raise InputError(f"{folder} has lost its {name}")
-    shards = Grid(tuple(array["shape"]), tuple(array["chunk_grid"]["configuration"]["chunk_shape"]))
-    chunk = tuple(array["codecs"][0]["configuration"]["chunk_shape"])
-    return SparseZarr(folder, name, shards, chunk, array["data_type"]), array["fill_value"]
+    array = ome.ShardedArray.from_metadata(metadata)
+    shards = Grid(tuple(array.shape), tuple(array.shard))
+    return SparseZarr(folder, name, shards, tuple(array.chunk), array.dtype), array.fill
 
 
 def stored_shards(array: SparseZarr) -> Ints:
+    """The sorted ids of the shards that have a file."""
     ndim = len(array.chunk)
     keys = [file.split("/")[-ndim:] for file in array.folder.own_files(f"{array.path}/c")]
     return np.sort(array.shards.ids(np.array(keys, np.int64).reshape(-1, ndim)))
@@ -31,18 +34,32 @@ def stored_chunks(array: SparseZarr, shards: Iterable[int]) -> Iterator[tuple[Bo
     """The box and the voxels of each chunk that these shards hold, cut to the array. A shard may be absent."""
     from imagecodecs import zstd_decode
 
-    fs, path = array.folder.locate(f"{array.path}/c")
-    whole, dtype = Box.of(array.shards.extent), np.dtype(array.dtype).newbyteorder("<")
+    whole = Box.of(array.shards.extent)
+    dtype = np.dtype(array.dtype).newbyteorder("<")
     for shard in shards:
-        cell = np.unravel_index(shard, array.shards.shape)
         try:
-            content = fs.cat_file("/".join([path, *map(str, cell)]))
+            content = array.folder.read(array.shard_file(shard))
         except FileNotFoundError:
             continue
-        index = np.frombuffer(content[-16 * array.chunks.count :], "<u8").reshape(-1, 2)
-        present = np.flatnonzero(index[:, 0] < len(content))
-        corners = array.chunks.indices(present) * array.chunk + np.multiply(cell, array.shards.cell)
-        for corner, (start, size) in zip(corners, index[present].tolist(), strict=True):
+        present, entries = _stored_entries(array, shard, content)
+        shard_corner = np.multiply(np.unravel_index(shard, array.shards.shape), array.shards.cell)
+        corners = shard_corner + array.chunks.indices(present) * array.chunk
+        for corner, (offset, size) in zip(corners, entries, strict=True):
             box = Box.between(corner, corner + array.chunk).intersect(whole)
-            voxels = np.frombuffer(zstd_decode(content[start : start + size]), dtype).reshape(array.chunk)
+            voxels = np.frombuffer(zstd_decode(content[offset : offset + size]), dtype).reshape(array.chunk)
             yield box, voxels[Box.of(box.shape).slices]
+
+
+def _stored_entries(array: SparseZarr, shard: int, content: bytes) -> tuple[Ints, list[tuple[int, int]]]:
+    """The ids of the chunks that a shard stores, and the offset and size of each.
+
+    A shard that was cut short is refused. Other bytes then stand in place of its index, which has no checksum.
+    """
+    chunk_bytes = len(content) - array.chunks.count * SHARD_INDEX.itemsize
+    if chunk_bytes > 0:
+        index = np.frombuffer(content, SHARD_INDEX, offset=chunk_bytes)
+        present = np.flatnonzero(index["offset"] != ABSENT)
+        entries = index[present].tolist()
+        if entries and all(offset + size <= chunk_bytes and size > 0 for offset, size in entries):
+            return present, entries
+    raise InputError(f"{array.folder}/{array.shard_file(shard)} is damaged. {RUN_AGAIN}")

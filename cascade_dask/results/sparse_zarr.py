@@ -13,15 +13,23 @@ import numpy as np
 from cascade_dask.geometry import Grid, Ints, Level, Shape, by_value
 from cascade_dask.image import Array, Image
 from cascade_dask.objects import paint
+from cascade_dask.storage import ome
 from cascade_dask.storage.folder import Folder
 
 _CHUNK_VOXELS = 2**17
-_ABSENT = 2**64 - 1
-_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_ZSTD_LEVEL = 1
+
+ABSENT = 2**64 - 1
+"""The offset and the size that a shard's index gives a chunk that is not stored."""
+
+SHARD_INDEX = np.dtype([("offset", "<u8"), ("size", "<u8")])
+"""An entry of the index that ends a shard, which has one for each chunk."""
 
 
 @dataclass(frozen=True)
 class SparseZarr:
+    """One array of the image `name` in `folder`. Only its chunks that are not all 0 are stored."""
+
     folder: Folder
     name: str
     shards: Grid
@@ -36,37 +44,21 @@ class SparseZarr:
 
     def create_group(self, image: Image, levels: Sequence[Level], label: dict[str, Any] | None = None) -> None:
         """Write the metadata that lays the arrays, which are at `levels`, over `image`."""
-        frame = image.frame
-        axes = [
-            {"name": name, "type": "time" if name == "t" else "space"} | ({"unit": unit} if unit else {})
-            for name, unit in zip(image.axes, frame.units, strict=True)
-        ]
-        datasets = []
-        for number, (scale, shift) in enumerate(map(frame.place, levels)):
-            transforms = [{"type": "scale", "scale": scale}, {"type": "translation", "translation": shift}]
-            datasets.append({"path": str(number), "coordinateTransformations": transforms})
-        multiscale = {"name": self.name.split("/")[-1].split(".")[0], "axes": axes, "datasets": datasets}
-        ome = {"version": "0.5", "multiscales": [multiscale], "image-label": label or {}}
-        self.folder.write_json(
-            f"{self.name}/zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {"ome": ome}}
-        )
+        placements = [ome.Placement(*image.frame.place(level)) for level in levels]
+        title = self.name.split("/")[-1].split(".")[0]
+        multiscale = ome.multiscale(title, image.axes, image.frame.units, placements)
+        group = ome.group_metadata(multiscale, {"image-label": {} if label is None else label})
+        self.folder.write_json(f"{self.name}/{ome.METADATA}", group)
 
     def create_array(self, axes: Sequence[str], fill: int = 0) -> None:
-        codecs = [_BYTES, {"name": "zstd", "configuration": {"level": 1, "checksum": False}}]
-        sharding = {"chunk_shape": self.chunk, "codecs": codecs, "index_codecs": [_BYTES], "index_location": "end"}
-        array = {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": self.shards.extent,
-            "data_type": self.dtype,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.shards.cell}},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-            "fill_value": fill,
-            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-            "dimension_names": axes,
-            "attributes": {},
-        }
-        self.folder.write_json(f"{self.path}/zarr.json", array)
+        """Write the array's metadata. Its absent chunks read as `fill`."""
+        array = ome.ShardedArray(self.shards.extent, self.shards.cell, self.chunk, self.dtype, fill)
+        zstd = {"name": "zstd", "configuration": {"level": _ZSTD_LEVEL, "checksum": False}}
+        self.folder.write_json(f"{self.path}/{ome.METADATA}", array.metadata(axes, zstd, index_checksum=False))
+
+    def shard_file(self, shard: int) -> str:
+        """The name in the folder of the shard with this id."""
+        return f"{self.path}/{ome.shard_key(map(int, np.unravel_index(shard, self.shards.shape)))}"
 
     @property
     def chunks(self) -> Grid:
@@ -91,25 +83,29 @@ class SparseZarr:
         from imagecodecs import zstd_encode
 
         dtype = np.dtype(self.dtype).newbyteorder("<")
-        index = np.full((self.chunks.count, 2), _ABSENT, "<u8")
+        index = np.full(self.chunks.count, np.array((ABSENT, ABSENT), SHARD_INDEX))
         content = bytearray()
         for chunk, voxels in chunks:
-            packed = zstd_encode(voxels.astype(dtype, copy=False).tobytes(), 1)
+            packed = zstd_encode(voxels.astype(dtype, copy=False).tobytes(), _ZSTD_LEVEL)
             index[chunk] = len(content), len(packed)
             content += packed
-        key = "/".join(map(str, np.unravel_index(shard, self.shards.shape)))
         if content:
-            self.folder.write(f"{self.path}/c/{key}", bytes(content) + index.tobytes())
+            self.folder.write(self.shard_file(shard), bytes(content) + index.tobytes())
 
 
 def chunk_for(shard: Shape, run_length: int, voxels: int = _CHUNK_VOXELS) -> Shape:
     """A chunk that divides `shard` and cuts no run within a cell of `run_length`, with at most `voxels` if it can."""
     chunk = list(shard)
     while math.prod(chunk) > voxels:
-        free = [*chunk[:-1], chunk[-1] // run_length]
-        axes = [axis for axis, n in enumerate(free) if n > 1]
-        if not axes:
+        # Along the last axis, a chunk is counted in cells.
+        counts = [*chunk[:-1], chunk[-1] // run_length]
+        divisible = [axis for axis, count in enumerate(counts) if count > 1]
+        if not divisible:
             break
-        axis = max(axes, key=lambda a: chunk[a])
-        chunk[axis] //= next((p for p in range(2, math.isqrt(free[axis]) + 1) if free[axis] % p == 0), free[axis])
+        longest = max(divisible, key=chunk.__getitem__)
+        chunk[longest] //= _least_prime_factor(counts[longest])
     return tuple(chunk)
+
+
+def _least_prime_factor(number: int) -> int:
+    return next((factor for factor in range(2, math.isqrt(number) + 1) if number % factor == 0), number)

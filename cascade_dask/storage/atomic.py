@@ -16,6 +16,7 @@ def temporary_name() -> str:
 
 
 def is_temporary(name: str) -> bool:
+    """Whether `temporary_name` may have given this name."""
     return bool(_TEMPORARY.fullmatch(name))
 
 

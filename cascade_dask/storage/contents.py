@@ -13,7 +13,7 @@ ZARR = r"(zarr\.json|\d+/(zarr\.json|c/[\d/]*)?)?"
 
 
 class Entry(NamedTuple):
-    """A file or folder. Its `name` is relative, with forward slashes, and a folder's ends in one."""
+    """A file or folder, and whether the command wrote it. Its `name` is relative, and a folder's ends in a slash."""
 
     name: str
     is_own: bool
@@ -28,6 +28,7 @@ class Contents:
         self._matches = re.compile(self.pattern, re.DOTALL).fullmatch
 
     def holds(self, name: str) -> bool:
+        """Whether the command writes a file or folder of this relative name, if only for a while."""
         return bool(self._matches(name)) or is_temporary(name.rpartition("/")[2])
 
     def walk(self, root: str | os.PathLike[str], name: str = "") -> Iterator[Entry]:
@@ -37,23 +38,23 @@ class Contents:
         """
         path = os.path.join(root, name)
         if not name:
-            yield from self._inside(path, "")
+            yield from self._walk_folder(path, "")
         elif os.path.lexists(path):
-            yield from self._at(path, name, os.path.isdir(path), os.path.islink(path))
+            yield from self._walk_entry(path, name, os.path.isdir(path), os.path.islink(path))
 
-    def _at(self, path: str, name: str, is_folder: bool, is_link: bool) -> Iterator[Entry]:
+    def _walk_entry(self, path: str, name: str, is_folder: bool, is_link: bool) -> Iterator[Entry]:
         entry_name = f"{name}/" if is_folder else name
         is_own = self.holds(entry_name)
         if is_folder and is_own and not is_link:
-            yield from self._inside(path, entry_name)
+            yield from self._walk_folder(path, entry_name)
         yield Entry(entry_name, is_own, is_link)
 
-    def _inside(self, path: str, prefix: str) -> Iterator[Entry]:
+    def _walk_folder(self, path: str, prefix: str) -> Iterator[Entry]:
         items = []
         with suppress(FileNotFoundError), os.scandir(path) as listing:
             items = sorted(listing, key=lambda item: item.name)
         for item in items:
-            yield from self._at(item.path, prefix + item.name, os.path.isdir(item), item.is_symlink())
+            yield from self._walk_entry(item.path, prefix + item.name, os.path.isdir(item), item.is_symlink())
 
 
 NOTHING = Contents()

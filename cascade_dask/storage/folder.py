@@ -96,7 +96,11 @@ class Folder:
             raise
         except OSError:  # Not only PermissionError: some servers answer an unsigned request with 400.
             pass
-        result = read(signed)
+        try:
+            result = read(signed)
+        except FileNotFoundError:
+            _private_buckets.add(bucket)
+            raise
         _private_buckets.add(bucket)
         return result
 

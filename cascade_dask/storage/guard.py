@@ -1,4 +1,4 @@
-"""The guard on every output: no command writes over an input, or over a file that it did not write."""
+"""The checks on every output: no command writes over an input, or over a file that it did not write."""
 
 import json
 import os
@@ -26,7 +26,7 @@ _SAME_SCHEME = {"s3a": "s3", "gcs": "gs"}
 
 @dataclass(frozen=True)
 class Kind:
-    """What a command writes on this machine.
+    """A kind of local output, such as a recipe or an export.
 
     `name` is for messages, as in "a recipe". `recognises` tells whether a file or folder that is not empty is one.
     `contents` are a folder's own entries; a file has none.
@@ -49,9 +49,9 @@ def check_output(path: Place, kind: Kind, inputs: Iterable[Place | None], overwr
     with wrap_errors(f"{target} cannot be read"):
         if target.exists():
             _check_replaceable(target, kind, overwrite)
-        home = next(folder for folder in (target, *target.parents) if folder.is_dir())
-    if not os.access(home, os.W_OK):
-        raise InputError(f"{target} cannot be written, as {home} is read-only. Give another path.")
+        nearest = next(folder for folder in (target, *target.parents) if folder.is_dir())
+    if not os.access(nearest, os.W_OK):
+        raise InputError(f"{target} cannot be written, as {nearest} is read-only. Give another path.")
     return target
 
 
@@ -69,7 +69,7 @@ def keep_apart(output: Place, inputs: Iterable[Place | None], contents: Contents
     target = validation.path("the output", written)
     with wrap_errors(f"{target} cannot be read"):
         _keep_paths_apart(target, [place for place in places if "://" not in place], contents)
-        _spare_runs(target.resolve())
+        _keep_out_of_runs(target.resolve())
 
 
 def check_scratch(folder: Place, inputs: Iterable[Place | None]) -> None:
@@ -101,7 +101,8 @@ def check_entries(root: Place, contents: Contents) -> None:
         if entry.is_own and entry.is_link:
             found = "a link, and what it leads to would be written over"
         elif not entry.is_own and "/" not in name and (contents.holds(name) or contents.holds(f"{name}/")):
-            found = "a file, where this command writes a folder" if name == entry.name else "a folder, and no file"
+            is_folder = entry.name.endswith("/")
+            found = "a folder, and no file" if is_folder else "a file, where this command writes a folder"
         else:
             continue
         raise InputError(f"{Path(root, name)} is {found}. Move it away, or give another folder.")
@@ -121,10 +122,10 @@ def marked(pattern: bytes, at_end: bool = False) -> Callable[[Path], bool]:
 
 def _check_replaceable(target: Path, kind: Kind, overwrite: bool) -> None:
     needed = "file" if kind.contents is None else "folder"
-    found = "folder" if target.is_dir() else "file" if target.is_file() else "device"
+    found = _type_of(target)
     if found != needed:
         raise InputError(f"{target} is a {found}, but {kind.name} needs a {needed}. Give another path.")
-    is_empty = not any(target.iterdir()) if target.is_dir() else not target.stat().st_size
+    is_empty = not any(target.iterdir()) if target.is_dir() else target.stat().st_size == 0
     if is_empty:
         return
     if not kind.recognises(target):
@@ -133,6 +134,12 @@ def _check_replaceable(target: Path, kind: Kind, overwrite: bool) -> None:
         )
     if not overwrite:
         raise InputError(f"{target} exists. Give another path, or overwrite (--overwrite) to replace it.")
+
+
+def _type_of(path: Path) -> str:
+    if path.is_dir():
+        return "folder"
+    return "file" if path.is_file() else "device"
 
 
 def _local_or_url(place: Place) -> str:
@@ -145,11 +152,11 @@ def _keep_urls_apart(output: str, inputs: list[str], contents: Contents | None) 
     for place in inputs:
         source = _url_path(place)
         if target.is_relative_to(source):
-            raise _inside(output, place)
+            raise _inside_error(output, place)
         if contents and source.is_relative_to(target):
             name = source.relative_to(target).as_posix()
             if contents.holds(name) or contents.holds(f"{name}/"):
-                raise _replaced(output, place)
+                raise _replaced_error(output, place)
 
 
 def _url_path(url: str) -> PurePosixPath:
@@ -158,28 +165,29 @@ def _url_path(url: str) -> PurePosixPath:
 
 
 def _keep_paths_apart(target: Path, inputs: list[str], contents: Contents | None) -> None:
-    """Files are compared by device and inode, which sees through hard links, mounts and letter case."""
+    """`keep_apart` on a disk. Comparing devices and inodes sees through hard links, mounts and letter case."""
     # A link inside an input may lead out of it, so the folders on the way count as well as the real ones.
-    around = {_file_id(folder) for way in _ways_to(target) for folder in (way, *way.parents)} - {None}
+    around = {_file_id(folder) for path in _both_paths(target) for folder in (path, *path.parents)} - {None}
     target_id = _file_id(target)
     for place in inputs:
         source = Path(os.path.expanduser(place))
         if _file_id(source) in around:
-            raise _inside(target, place)
+            raise _inside_error(target, place)
         if contents and target_id and _is_among(source, target_id, contents):
-            raise _replaced(target, place)
+            raise _replaced_error(target, place)
     if blocking := next((parent for parent in target.parents if parent.is_file()), None):
         raise InputError(f"the output {target} lies in {blocking}, which is a file. Give another path.")
     if contents and target.is_file():
         raise InputError(f"the output {target} is a file, but must be a folder. Give another path.")
 
 
-def _ways_to(path: Path) -> set[Path]:
+def _both_paths(path: Path) -> set[Path]:
+    """The absolute path with its links, and the one without."""
     return {Path(os.path.abspath(path)), Path(os.path.realpath(path))}
 
 
 def _file_id(path: Path) -> tuple[int, int] | None:
-    """None if there is no such file. A dataset's path goes on past its HDF5 file, which then stands for it."""
+    """A file's device and inode, or None if there is none. An HDF5 file stands for the datasets in it."""
     try:
         status = path.stat()
     except NotADirectoryError:
@@ -193,17 +201,17 @@ def _is_among(source: Path, folder_id: tuple[int, int], contents: Contents) -> b
     """Whether `source` is one of the `contents` of the folder."""
     if not os.path.exists(source):
         return False
-    for way in _ways_to(source):
-        for parent in way.parents:
+    for path in _both_paths(source):
+        for parent in path.parents:
             if _file_id(parent) == folder_id:
-                name = way.relative_to(parent).as_posix()
-                if contents.holds(f"{name}/" if way.is_dir() else name):
+                name = path.relative_to(parent).as_posix()
+                if contents.holds(f"{name}/" if path.is_dir() else name):
                     return True
     return False
 
 
-def _spare_runs(target: Path) -> None:
-    """Any run's, and not only one that the command reads."""
+def _keep_out_of_runs(target: Path) -> None:
+    """Refuse an output among the files of any run, and not only of one that the command reads."""
     for folder in target.parents:
         name = target.relative_to(folder).parts[0]
         if name.lower() in names.RESERVED and _holds_run(folder):
@@ -218,9 +226,9 @@ def _holds_run(folder: Path) -> bool:
     return False
 
 
-def _inside(output: Place, place: str) -> InputError:
+def _inside_error(output: Place, place: str) -> InputError:
     return InputError(f"the output {output} is or lies inside the input {place}. Give a path outside it.")
 
 
-def _replaced(output: Place, place: str) -> InputError:
+def _replaced_error(output: Place, place: str) -> InputError:
     return InputError(f"the input {place} would be replaced by the output in {output}. Give another folder.")

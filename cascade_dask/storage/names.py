@@ -45,11 +45,13 @@ RUN_FILES = Contents(
     # A run's id, and under it a folder for each stage, merge and table.
     rf"{JOURNAL}/([0-9a-f]{{12}}/([\w-]+(\.parquet)?/)*([\w.-]+\.(npz|json|parquet))?)?",
 )
+"""All that a run on one image writes in its folder."""
 
 COHORT_FILES = Contents(RUN_FILES.pattern, re.escape(IMAGES_TABLE), rf"{IMAGES}/([^/]+/({RUN_FILES.pattern})?)?")
 
 
 def mask(stage: int) -> str:
+    """The name of the image that shows which blocks a stage examined."""
     return f"{MASKS}/stage-{stage}.ome.zarr"
 
 

@@ -11,21 +11,25 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 REQUESTS = 64
+"""How many requests a process has under way at once."""
 _DECODERS = min(os.cpu_count() or 1, 4)
 _NAME = "cascade-dask-read"
 
 
 @functools.cache
 def _pool(_process: int) -> ThreadPoolExecutor:
-    """One for each process: a forked child inherits the pool, but not its threads."""
+    """The pool of one process. A forked child inherits the pool, but not its threads."""
     return ThreadPoolExecutor(REQUESTS, _NAME)
 
 
 def each(function: Callable[[A], B], items: Sequence[A], remote: bool) -> list[B]:
-    """`function` of every item, in order. After a failure no further item is begun."""
-    # A thread of the pool must not wait for the pool.
-    nested = threading.current_thread().name.startswith(_NAME)
-    count = 1 if nested else min(REQUESTS if remote else _DECODERS, len(items))
+    """`function` of every item, in order, from many threads if it waits for a `remote` server and else from a few.
+
+    After a failure no further item is begun.
+    """
+    count = min(REQUESTS if remote else _DECODERS, len(items))
+    if threading.current_thread().name.startswith(_NAME):
+        count = 1  # A thread of the pool must not wait for the pool.
     results: dict[int, B] = {}
     waiting = list(enumerate(items))[::-1]
 

@@ -142,6 +142,11 @@ def test_a_cloudvolume_channel_is_read_from_the_path_that_it_names(boss, tmp_pat
     assert len(api.asked) == 2 and not any("Authorization" in request.headers for request in bucket.asked)
 
 
+def test_a_cloudvolume_channel_that_names_no_bucket_is_read_in_cutouts(boss):
+    boss(storage_type="cloudvol", bucket=None, cv_path="elsewhere/em")
+    np.testing.assert_array_equal(cd.open_image(URI)[2], LEVELS[2])
+
+
 @pytest.mark.parametrize(
     ("uri", "message"), [("bossdb://col/exp", "must be bossdb://"), (f"{URI}nel", "does not exist")]
 )

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 import math
+import time
 
 import numpy as np
 import pytest
@@ -18,7 +19,12 @@ from skimage.measure import block_reduce
 
 import cascade_dask as cd
 from cascade_dask.errors import InputError, RunError
-from cascade_dask.pyramid import layout as planning
+from cascade_dask.image.stamp import Stamp
+from cascade_dask.pyramid import plan as planning
+from cascade_dask.pyramid.folder import PyramidFolder
+from cascade_dask.storage.claim import claim_folder
+from cascade_dask.storage.contents import NOTHING
+from cascade_dask.storage.folder import Folder
 
 SCENE = blobs((21, 75, 130), share=0.01)
 
@@ -92,15 +98,15 @@ def test_tiles_are_whole_chunks_and_whole_shards_of_bounded_size(sides, depth):
     shape, chunks = zip(*((n, min(n, c)) for n, c in sides), strict=True)
     image = cd.open_image(np.broadcast_to(np.uint16(0), shape), voxel_size=(depth, 1, 1)[-len(shape) :])
     level = dataclasses.replace(image.levels[0], chunks=chunks)
-    sweeps = planning.plan_pyramid(dataclasses.replace(image, levels=(level,)), None)
-    assert not np.mod(sweeps[0].tiles.cell, chunks).any()
-    assert sweeps[0].tiles.box(0).size <= max(2**27, math.prod(chunks))
-    outputs = [output for sweep in sweeps for output in sweep.outputs]
+    passes = planning.plan_pyramid(dataclasses.replace(image, levels=(level,)), None)
+    assert not np.mod(passes[0].tiles.cell, chunks).any()
+    assert passes[0].tiles.box(0).size <= max(2**27, math.prod(chunks))
+    outputs = [output for one in passes for output in one.outputs]
     assert [output.number for output in outputs] == list(range(len(outputs))) and max(outputs[-1].level.shape) <= 256
-    for sweep in sweeps:
-        for output in sweep.outputs:
+    for one in passes:
+        for output in one.outputs:
             assert not np.mod(output.shard, output.level.chunks).any()
-            assert tuple(-(-np.array(output.level.shape) // output.shard)) == sweep.tiles.shape
+            assert tuple(-(-np.array(output.level.shape) // output.shard)) == one.tiles.shape
 
 
 def test_an_interrupted_pyramid_is_no_image_and_resumes(write, tmp_path, monkeypatch):
@@ -125,6 +131,26 @@ def test_an_interrupted_pyramid_is_no_image_and_resumes(write, tmp_path, monkeyp
             source[voxel] -= 1
         np.testing.assert_array_equal(write(f"{server.url}/a", levels=4)[0], SCENE)
     assert first.stat().st_mtime_ns == written
+
+
+def test_after_a_restart_the_tiles_of_an_unfinished_pyramid_are_compared(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(Stamp, "of", lambda image: Stamp("unchanged", is_proof=True))
+    with monkeypatch.context() as patch:
+        patch.setattr(PyramidFolder, "finish", lambda self: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            write(SCENE[:8], levels=3)
+    (tmp_path / "out.ome.zarr/1/c/0/0/0").unlink()
+    monkeypatch.setattr("psutil.boot_time", time.time)
+    with pytest.raises(InputError, match="power cut"):
+        write(SCENE[:8], levels=3)
+
+
+def test_a_folder_that_is_being_written_is_refused(write, tmp_path):
+    with (
+        claim_folder(Folder.of(tmp_path / "out.ome.zarr"), NOTHING, (), list),
+        pytest.raises(InputError, match="in use"),
+    ):
+        write(SCENE)
 
 
 def test_a_finished_pyramid_that_lost_a_shard_is_refused(write, tmp_path):

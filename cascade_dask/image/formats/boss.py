@@ -22,7 +22,10 @@ from cascade_dask.storage.location import Location
 from cascade_dask.storage.remote import web
 from cascade_dask.storage.threads import each
 
-_ADDRESS = re.compile(r"boss(?:db)?://(?:(https?)://([^/]+)/)?([^/]+)/([^/]+)/([^/?]+)(?:/(\d+))?/?(?:\?.*)?")
+_ADDRESS = re.compile(
+    r"boss(?:db)?://(?:(?P<protocol>https?)://(?P<host>[^/]+)/)?"
+    r"(?P<collection>[^/]+)/(?P<experiment>[^/]+)/(?P<channel>[^/?]+)(?:/(?P<resolution>\d+))?/?(?:\?.*)?"
+)
 _PUBLIC = {"protocol": "https", "host": "api.bossdb.io", "token": "public"}
 _CUTOUTS_AT_ONCE = 8
 # The server may first have to fetch a cutout's cuboids from its own storage.
@@ -54,10 +57,11 @@ class Cutouts(Chunked):
     def chunk(self, index: Shape) -> Array:
         whole = self.chunk_box(index)
         box = whole.intersect(Box(self.start, self.shape))
-        ranges = [f"{a}:{b}" for a, b in zip(*box, strict=True)][::-1][: 3 + (self.shape[0] > 1)]
+        t, z, y, x = (f"{start}:{stop}" for start, stop in zip(box.lo, box.hi, strict=True))
+        ranges = [x, y, z, t] if self.shape[0] > 1 else [x, y, z]
         url = f"{self.location.url}/{'/'.join(ranges)}/"
         body = _get(url, self.location.options, "application/blosc", _CUTOUT_SILENCE_FACTOR)
-        # Blosc trusts its header, which gives the compressed size.
+        # Blosc trusts its header of 16 bytes, whose last four give the compressed size.
         if len(body) < 16 or int.from_bytes(body[12:16], "little") != len(body):
             raise OSError(f"the cutout {url} is truncated or is not a blosc buffer")
         voxels = unpacked(imagecodecs.blosc_decode(body), self.dtype, box.shape, f"the cutout {url}")
@@ -66,6 +70,8 @@ class Cutouts(Chunked):
 
 @dataclass(eq=False)
 class _FromStart(Stored):
+    """The part of `cutouts` that lies in the coordinate frame, counted from the frame's `start`."""
+
     cutouts: Stored
     start: Shape
 
@@ -82,7 +88,7 @@ def _get(url: str, login: dict[str, str], accept: str = "application/json", sile
 
 
 def _login(given: dict[str, str], section: str) -> dict[str, str]:
-    """As intern finds it: in its file, or else in its variables. What is `given` comes first."""
+    """The protocol, host and token: those `given`, or else those of intern's file, or else of its variables."""
     found = {key: value for key in _PUBLIC if (value := os.environ.get(f"INTERN_{key.upper()}"))}
     file = configparser.ConfigParser(interpolation=None)
     try:
@@ -92,17 +98,23 @@ def _login(given: dict[str, str], section: str) -> dict[str, str]:
         raise InputError("~/.intern/intern.cfg is not an INI file with a [Default] section") from None
     found = _PUBLIC | found
     # A token goes only to the host that it was kept for.
-    return (found if given.get("host", found["host"]) == found["host"] else _PUBLIC) | given
+    if given.get("host", found["host"]) != found["host"]:
+        return _PUBLIC | given
+    return found | given
 
 
 def open_boss(address: str, options: dict[str, Any]) -> Layout | Resolved:
+    """The layout of a channel that is read in cutouts, or the volume in a bucket that holds it."""
     if not (match := _ADDRESS.fullmatch(address)):
         raise InputError(f"the address is {address}, but must be bossdb://collection/experiment/channel")
-    protocol, host, collection, experiment, channel, resolution = match.groups()
-    # Beside an S3 key, a token is that key's.
-    given = {key: str(options[key]) for key in _PUBLIC if key in options and (key != "token" or "key" not in options)}
-    given |= {"protocol": protocol, "host": host} if host else {}
-    project, volume = _login(given, "Project Service"), _login(given, "Volume Service")
+    collection, experiment, channel, resolution = match.group("collection", "experiment", "channel", "resolution")
+    given = {key: str(options[key]) for key in _PUBLIC if key in options}
+    if "key" in options:
+        given.pop("token", None)  # Beside an S3 key, a token is that key's.
+    if match["host"]:
+        given |= {"protocol": match["protocol"], "host": match["host"]}
+    project = _login(given, "Project Service")
+    volume = _login(given, "Volume Service")
     path = f"{collection}/{experiment}/{channel}"
     name = f"bossdb://{path}" + (f"/{resolution}" if resolution else "")
 
@@ -120,16 +132,19 @@ def open_boss(address: str, options: dict[str, Any]) -> Layout | Resolved:
 
     parent = f"collection/{collection}/experiment/{experiment}"
     about = ask(f"{parent}/channel/{channel}")
-    if about.get("storage_type") == "cloudvol":
-        bucket = {key: value for key, value in options.items() if key not in given}
-        place = Location.of(f"s3://{about['bucket']}/{about['cv_path'].strip('/')}", bucket)
-        return Resolved(name, place, int(resolution or 0))
+    # A channel in the server's default bucket names none, and is read in cutouts like any other.
+    if about.get("storage_type") == "cloudvol" and about.get("bucket") and about.get("cv_path"):
+        bucket_options = {key: value for key, value in options.items() if key not in given}
+        place = Location.of(f"s3://{about['bucket']}/{about['cv_path'].strip('/')}", bucket_options)
+        return Resolved(name, place, int(resolution) if resolution else 0)
     series = ask(parent)
-    frame, pyramid = ask(f"coord/{series['coord_frame']}"), ask(f"downsample/{path}", volume)
+    frame = ask(f"coord/{series['coord_frame']}")
+    pyramid = ask(f"downsample/{path}", volume)
     base = int(about.get("base_resolution") or 0)
     # Levels are listed whether or not they were built, and those that were not read as zeros.
     built = range(base, max(len(pyramid["extent"]), base + 1) if pyramid["status"] == "DOWNSAMPLED" else base + 1)
-    if (first := int(resolution or base)) not in built:
+    first = int(resolution) if resolution else base
+    if first not in built:
         raise InputError(f"{name} has no resolution {first}; those built are {', '.join(map(str, built))}")
     cutouts = Location(url(volume, f"cutout/{path}"), {"token": volume["token"]})
     template = Cutouts((series.get("num_time_samples") or 1,), np.dtype(about["datatype"]), (), 0, cutouts, ())
@@ -138,6 +153,7 @@ def open_boss(address: str, options: dict[str, Any]) -> Layout | Resolved:
 
 
 def _levels(name: str, template: Cutouts, frame: dict[str, Any], pyramid: Any, wanted: range) -> list[StoredLevel]:
+    """The `wanted` resolutions, as far as the server lets them be read. Its vectors are x, y, z."""
     corner, size = (np.array([frame[f"{axis}_{key}"] for axis in "zyx"]) for key in ("start", "voxel_size"))
     levels: list[StoredLevel] = []
     for level in wanted:

@@ -15,6 +15,7 @@ from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 from cascade_dask.image.formats.layout import Layout, StoredLevel, well_formed
 from cascade_dask.image.formats.pictures import decode_picture
+from cascade_dask.image.formats.precomputed_axes import to_xyz
 from cascade_dask.image.formats.stored import Chunked, Stored, unpacked
 from cascade_dask.storage.location import Location
 from cascade_dask.storage.threads import each
@@ -49,7 +50,7 @@ class ChunkFiles(Chunked):
 
     def _find(self, index: Shape, read: Callable[[Location], Any]) -> tuple[str, str, Any]:
         """A chunk's name, its file's suffix, and what `read` gives for that file; None if it is absent."""
-        lo, hi = (np.add(corner[:0:-1], self.scale.get("voxel_offset", 0)) for corner in self.chunk_box(index))
+        lo, hi = (np.add(to_xyz(corner), self.scale.get("voxel_offset", 0)) for corner in self.chunk_box(index))
         name = f"{self.scale['key']}/" + "_".join(f"{a}-{b}" for a, b in zip(lo, hi, strict=True))
         seen = list(self._seen)
         # Each miss is a request, so on a server the rarer suffixes are dropped once a chunk has shown which it has.
@@ -64,26 +65,30 @@ class ChunkFiles(Chunked):
         name, suffix, data = self._find(index, Location.content)
         if data is None:
             return None
-        shape, raw = self.chunk_box(index).shape, self.scale["encoding"] == "raw"
+        shape = self.chunk_box(index).shape
+        channels, *sides = shape
+        is_raw = self.scale["encoding"] == "raw"
         try:
             # A copy from a bucket loses the header that said gzip. Raw voxels can begin like gzip too.
             if not suffix and data.startswith(_GZIP):
-                whole = raw and len(data) == np.prod(shape) * self.dtype.itemsize
-                suffix = "" if whole and not _is_gzip(data) else ".gz"
+                may_be_voxels = is_raw and len(data) == np.prod(shape) * self.dtype.itemsize
+                if not may_be_voxels or _is_gzip(data):
+                    suffix = ".gz"
             data = _SUFFIXES[suffix](data)
             if self.scale["encoding"] in ("jpeg", "png"):
                 # A picture of any width, whose rows follow each other, with the channels last.
-                voxels = unpacked(decode_picture(data).data.cast("B"), self.dtype, (*shape[1:], shape[0]), "it")
+                voxels = unpacked(decode_picture(data).data.cast("B"), self.dtype, (*sides, channels), "it")
                 return voxels.transpose(3, 0, 1, 2)
-            return unpacked(data, self.dtype, shape, "it") if raw else self._segmentation(data, shape)
+            return unpacked(data, self.dtype, shape, "it") if is_raw else self._segmentation(data, shape)
         except Exception as error:
             raise OSError(f"the chunk {self.location / name} cannot be decoded: {cause(error)}") from None
 
     def _segmentation(self, data: bytes, shape: Shape) -> Array:
-        """tensorstore decodes it, as the one chunk of a volume in memory."""
+        """The voxels of a chunk in compressed_segmentation, which tensorstore decodes as a volume in memory."""
         import tensorstore
 
-        channels, *size = shape[0], *shape[:0:-1]
+        channels = shape[0]
+        size = list(to_xyz(shape))
         scale = {
             key: self.scale[key] for key in ("encoding", "compressed_segmentation_block_size") if key in self.scale
         }
@@ -119,7 +124,7 @@ def _is_gzip(data: bytes) -> bool:
 
 
 def open_precomputed(location: Location, info: dict[str, Any], first: int = 0) -> Layout:
-    """The scales from `first` on."""
+    """The layout of a volume's scales from `first` on. `info` is the content of its file of that name."""
     with well_formed(location / FILE):
         return _volume(location, info, first)
 
@@ -138,7 +143,8 @@ def _volume(location: Location, info: dict[str, Any], first: int) -> Layout:
 
     def level(index: int) -> StoredLevel:
         scale = scales[index]
-        resolution, origin = scale["resolution"][::-1], scale.get("voxel_offset", [0, 0, 0])[::-1]
+        resolution = scale["resolution"][::-1]
+        origin = scale.get("voxel_offset", [0, 0, 0])[::-1]
         return StoredLevel.offset_by(_array(location, info, index), [1, *resolution], [0, *origin])
 
     order = sorted(range(first, len(scales)), key=lambda index: np.prod(scales[index]["resolution"], dtype=float))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import tensorstore
 
 from cascade_dask.geometry import Box, Shape
+from cascade_dask.image.formats.precomputed_axes import to_xyz
 from cascade_dask.image.formats.tensorstored import TensorStored
 
 
@@ -18,19 +19,13 @@ class Shards(TensorStored):
         assert base is not None
         spec = {"driver": "neuroglancer_uint64_sharded", "base": base.spec, "metadata": scale["sharding"]}
         shards = self.result(tensorstore.KvStore.open(spec, context=opened.context))
-        grid = _xyz(Box.of(self.shape).cells(self.chunks).hi)
+        grid = to_xyz(Box.of(self.shape).cells(self.chunks).hi)
 
         def found(indices: list[Shape]) -> list[bool]:
-            reads = [shards.read(_morton_code(_xyz(index), grid).to_bytes(8, "big")) for index in indices]
+            reads = [shards.read(_morton_code(to_xyz(index), grid).to_bytes(8, "big")) for index in indices]
             return [self.result(read).state == "value" for read in reads]
 
         return self.chunk_by_chunk(boxes, found)
-
-
-def _xyz(czyx: Shape) -> Shape:
-    """An index or a shape in the format's own order, without the channel."""
-    _, z, y, x = czyx
-    return x, y, z
 
 
 def _morton_code(index: Shape, grid: Shape) -> int:
