@@ -96,7 +96,8 @@ def test_the_source_is_read_once(write, tmp_path, chunks, monkeypatch):
 @given(st.lists(st.tuples(st.integers(1, 10**5), st.integers(1, 1100)), min_size=2, max_size=3), st.integers(1, 9))
 def test_tiles_are_whole_chunks_and_whole_shards_of_bounded_size(sides, depth):
     shape, chunks = zip(*((n, min(n, c)) for n, c in sides), strict=True)
-    image = cd.open_image(np.broadcast_to(np.uint16(0), shape), voxel_size=(depth, 1, 1)[-len(shape) :])
+    ndim = len(shape)
+    image = cd.open_image(np.broadcast_to(np.uint16(0), shape), axes="zyx"[-ndim:], voxel_size=(depth, 1, 1)[-ndim:])
     level = dataclasses.replace(image.levels[0], chunks=chunks)
     passes = planning.plan_pyramid(dataclasses.replace(image, levels=(level,)), None)
     assert not np.mod(passes[0].tiles.cell, chunks).any()
