@@ -49,7 +49,8 @@ def cost(*args):
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         return usage.ru_utime + usage.ru_stime
 
-    before, memory = used(), 0
+    before = used()
+    memory = 0
     command = [COMMAND, *map(str, args), "--workers", str(WORKERS)]
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
@@ -96,7 +97,8 @@ def write_picture(path, plane):
 
 def run(image, recipe):
     """The cost of a run, and its count of objects."""
-    (file := image.with_name("recipe.toml")).write_text(recipe)
+    file = image.with_name("recipe.toml")
+    file.write_text(recipe)
     out = image.with_name("out")
     spent = cost("run", file, image, "-o", out)
     count = pyarrow.parquet.read_table(out / "objects.parquet").num_rows
@@ -112,7 +114,7 @@ def compare(name, ours, count, baseline, expected, most):
 
 
 def against_cubes(shape, layouts, recipes):
-    """`layouts` gives each name a function that writes the voxels into a folder."""
+    """Compare each of `layouts`, a function that writes the voxels into a folder, with cubes."""
     with scratch() as folder:
         voxels = volume(shape)
         cubes = write_zarr(folder / "cubes", voxels, CUBES)

@@ -32,7 +32,8 @@ def camera_noise(shape):
 
 def flagged(shape, block, halo, objects, size):
     """The read boxes of the blocks that objects of `size` voxels touch, in raster order."""
-    whole, cell = Box.of(shape), (block,) * len(shape)
+    whole = Box.of(shape)
+    cell = (block,) * len(shape)
     corners = np.random.default_rng(0).integers(0, np.subtract(shape, size), (objects, len(shape)))
     blocks = {box for corner in corners for box in Box.between(corner, corner + size).cells(cell).points()}
     return [Box.between(at, np.add(at, 1)).scale(cell).grow([halo]).intersect(whole) for at in sorted(blocks)]
@@ -61,7 +62,7 @@ def with_tensorstore(path, driver="zarr3", cache_bytes=0):
 
 
 def with_tensorstore_n5(path, **options):
-    """zarr-python 3 has no N5."""
+    """Reads N5 with tensorstore, since zarr-python 3 cannot."""
     return with_tensorstore(path / "s0", "n5", **options)
 
 
@@ -88,7 +89,8 @@ def with_openslide(path, cache_bytes=None):
 
 def with_ours(path):
     image = cd.open_image(path)
-    source, channels = image.sources[0], range(image.channels)
+    source = image.sources[0]
+    channels = range(image.channels)
     return lambda box: source.read(box, channels)
 
 
@@ -103,8 +105,9 @@ CACHING = {
 
 
 def one_pass(client, path, boxes, threads):
-    """Wall and CPU seconds. The image is opened anew, so caches start empty."""
-    started, used = time.perf_counter(), time.process_time()
+    """The wall and CPU seconds of reading `boxes`. The image is opened anew, so caches start empty."""
+    started = time.perf_counter()
+    used = time.process_time()
     read = client(path)
     with ThreadPoolExecutor(threads) as pool:
         for _ in pool.map(lambda box: read(box).shape, boxes):

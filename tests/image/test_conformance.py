@@ -136,7 +136,9 @@ def test_reads_the_scene(written):
 def test_gives_the_same_objects(written, run):
     chosen, path = written
     gate = cd.Stage(cd.detectors.Intensity(), level=1, threshold=800 if chosen.own_levels else 1000, downsample="max")
-    result = run([gate, cd.Stage(cd.detectors.Intensity(), level=0, threshold=1000, block=(10, 24, 24))], path)
+    # `check` reads every format as a worker does, so the run itself needs no cluster.
+    last = cd.Stage(cd.detectors.Intensity(), level=0, threshold=1000, block=(10, 24, 24))
+    result = run([gate, last], path, workers=0)
     expected = reference(SCENE, 1000)
     assert expected.max() > 10
     np.testing.assert_array_equal(result.labels, expected)

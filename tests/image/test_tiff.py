@@ -246,3 +246,23 @@ def test_imagej_s_z_has_a_unit_of_its_own(tmp_path, z_unit, size):
     metadata = {"axes": "ZYX", "spacing": 3, "unit": "nm", "zunit": z_unit}
     tifffile.imwrite(tmp_path / "a.tif", FIELDS[0, 0], imagej=True, resolution=(0.2, 0.2), metadata=metadata)
     assert cd.open_image(tmp_path / "a.tif").levels[0].voxel_size == size
+
+
+@pytest.mark.parametrize(
+    ("description", "needs_axes"),
+    [
+        ('{"shape": [6, 80, 100]}', False),
+        ('{"shape": [6, 80, 100], "axes": "CYX"}', True),
+        ("ImageJ=1.53\nimages=6\nchannels=2\nslices=4\nhyperstack=true\n", True),
+    ],
+    ids=["resized", "resized channels", "hyperstack"],
+)
+def test_a_stale_description_loses_no_page_and_stacks_no_channels(tmp_path, description, needs_axes):
+    pages = FIELDS[0].reshape(6, 40, 50)
+    tifffile.imwrite(path := tmp_path / "a.tif", pages, description=description, metadata=None)
+    if needs_axes:
+        with pytest.raises(InputError, match=r"does not match its 6 pages.*give axes"):
+            cd.open_image(path)
+    np.testing.assert_array_equal(voxels(path, axes="zyx" if needs_axes else None), pages)
+    with pytest.raises(InputError, match="must be one plane"):
+        cd.open_image(tmp_path)

@@ -19,10 +19,11 @@ def factors_of(levels):
 
 
 def ngff_zarr(path, levels, version="0.5", chunks=16, **options):
-    """ngff-zarr makes its own coarser levels."""
+    """OME-Zarr from ngff-zarr, which makes its own coarser levels."""
     import ngff_zarr as nz
 
-    scale, units = dict(zip("zyx", VOXEL_UM, strict=True)), dict.fromkeys("zyx", "micrometer")
+    scale = dict(zip("zyx", VOXEL_UM, strict=True))
+    units = dict.fromkeys("zyx", "micrometer")
     image = nz.to_ngff_image(levels[0], dims=list("zyx"), scale=scale, axes_units=units)
     factors = [dict(zip("zyx", f.tolist(), strict=True)) for f in factors_of(levels)[1:]]
     pyramid = nz.to_multiscales(image, factors, nz.Methods.DASK_BIN_SHRINK, chunks, cache=False)
@@ -43,7 +44,7 @@ def ome_zarr_py(path, levels, version):
 
 
 def old_ome_zarr(path, levels, version, **options):
-    """0.1 to 0.3, which have no scales, and no longer a writer."""
+    """OME-Zarr 0.1 to 0.3, which have no scales, and no longer a writer."""
     import zarr
 
     multiscale = {"version": version, "datasets": [{"path": str(i)} for i in range(len(levels))]}
@@ -57,7 +58,7 @@ def old_ome_zarr(path, levels, version, **options):
 
 
 def cloud_volume(url, levels, encoding="raw", compress=False, offset=(0, 0, 0), chunk=(8, 32, 32), **options):
-    """`offset` is z, y, x. Levels with four axes have channels last."""
+    """A precomputed volume. `offset` is z, y, x. Levels with four axes have channels last."""
     from cloudvolume import CloudVolume
 
     url = url if "://" in str(url) else f"file://{url}"
@@ -81,7 +82,8 @@ def cloud_volume(url, levels, encoding="raw", compress=False, offset=(0, 0, 0), 
         scale["sharding"] = {"@type": "neuroglancer_uint64_sharded_v1", "hash": "identity", **bits, **encodings}
     volume.commit_info()
     for mip, level in enumerate(levels):
-        volume.mip, data = mip, level.swapaxes(0, 2)
+        volume.mip = mip
+        data = level.swapaxes(0, 2)
         if sharded:
             _shards(volume, data.reshape(*data.shape[:3], -1))
         else:
@@ -91,12 +93,13 @@ def cloud_volume(url, levels, encoding="raw", compress=False, offset=(0, 0, 0), 
 
 
 def _shards(volume, data):
-    """CloudVolume's own assignment takes one shard at a time, and only those that are boxes."""
+    """Write all shards. CloudVolume's own assignment takes one at a time, and only those that are boxes."""
     from cloudfiles import CloudFiles
     from cloudvolume.datasource.precomputed.sharding import synthesize_shard_files
     from cloudvolume.lib import Bbox, xyzrange
 
-    chunks, bounds = {}, volume.bounds
+    chunks = {}
+    bounds = volume.bounds
     for corner in xyzrange(bounds.minpt, bounds.maxpt, volume.chunk_size):
         box = Bbox.clamp(Bbox(corner, corner + volume.chunk_size), bounds)
         chunks |= volume.image.make_shard_chunks(data[(box - bounds.minpt).to_slices()], box, volume.mip)
@@ -127,7 +130,7 @@ def n5(path, levels, style="cosem", chunk=(8, 32, 32)):
 
 
 def imaris(path, levels, channels=1, times=1, chunk=(8, 32, 32), **compression):
-    """In ImarisWriter's layout. Time `t` of channel `c` holds the levels plus `10 * t + c`."""
+    """A file in ImarisWriter's layout. Time `t` of channel `c` holds the levels plus `10 * t + c`."""
     import h5py
 
     def note(group, **values):
@@ -156,7 +159,7 @@ def hdf5(path, levels, **options):
 
 
 def ome_tiff(path, levels, **options):
-    """Its coarser levels cannot shrink z."""
+    """An OME-TIFF of the levels that keep every plane, since its pyramid cannot shrink z."""
     levels = [level for level in levels if len(level) == len(levels[0])]
     sizes = {f"PhysicalSize{axis}": size for axis, size in zip("ZYX", VOXEL_UM, strict=True)}
     with tifffile.TiffWriter(path, ome=True) as file:
@@ -172,17 +175,20 @@ def imagej(path, levels, **options):
 
 
 def planes(path, levels, suffix="tif", **options):
-    """Numbered without padding, so that alphabetical order is wrong."""
+    """A folder of planes, numbered without padding, so that alphabetical order is wrong."""
     from PIL import Image
 
     path.mkdir()
     for z, plane in enumerate(levels[0]):
         file = path / f"brain 7_z{z + 1}.{suffix}"
-        tifffile.imwrite(file, plane, **options) if suffix == "tif" else Image.fromarray(plane).save(file)
+        if suffix == "tif":
+            tifffile.imwrite(file, plane, **options)
+        else:
+            Image.fromarray(plane).save(file)
 
 
 def svs(path, levels, mpp=0.5, tile=240, compression="jpeg"):
-    """Levels are y, x, colour."""
+    """An Aperio slide. Levels are y, x, colour."""
     header = "Aperio Image Library v12.0.0\n{1}x{0} (" + f"{tile}x{tile}) JPEG/RGB Q=90|AppMag = 20"
     header += f"|MPP = {mpp}" if mpp else ""
     options = {"photometric": "rgb", "metadata": None}
@@ -198,7 +204,7 @@ def svs(path, levels, mpp=0.5, tile=240, compression="jpeg"):
 
 
 def philips(path, levels, unscanned=(), mpp=0.25, tile=128):
-    """As in CAMELYON16: halved levels padded to whole tiles, without the tiles `unscanned` of level 0."""
+    """A Philips slide as in CAMELYON16: halved levels padded to whole tiles. Level 0 lacks the tiles `unscanned`."""
 
     def attribute(name, content):
         return f'<Attribute Name="{name}">{content}</Attribute>'
@@ -239,7 +245,7 @@ def philips(path, levels, unscanned=(), mpp=0.25, tile=128):
 
 
 def ome_set(folder, voxels, companion=False, sizes="", **options):
-    """`voxels` is images, c, z, y, x, with a file a plane. The metadata is in each, or else in a `companion` file."""
+    """An OME-TIFF with a file for each plane. `voxels` is images, c, z, y, x. Metadata is in each or a `companion`."""
     folder.mkdir(exist_ok=True)
     _, channels, depth, height, width = voxels.shape
     names = {index: "i{}_c{}_z{}.ome.tif".format(*index) for index in np.ndindex(voxels.shape[:3])}
@@ -270,11 +276,12 @@ def ome_set(folder, voxels, companion=False, sizes="", **options):
 
 
 def micro_manager_stack(path, planes, summary):
-    """In the layout of Micro-Manager's image stacks. `planes` maps channel, slice, frame and position to uint16."""
+    """An image stack in Micro-Manager's layout. `planes` maps channel, slice, frame and position to uint16."""
     text = json.dumps({"MicroManagerVersion": "2.0", "Frames": 1, **summary}).encode()
     note = json.dumps({"PixelSizeUm": 0.65}).encode() + b"\0"
     body = bytearray(40) + text + bytes(len(text) % 2)
-    first, index_map = len(body), b""
+    first = len(body)
+    index_map = b""
     for number, (place, plane) in enumerate(planes.items(), start=1):
         index_map += struct.pack("<5I", *place, len(body))
         pixels_at = len(body) + 162  # Thirteen tags.
@@ -292,14 +299,15 @@ def micro_manager_stack(path, planes, summary):
 
 
 def big_data_viewer(path, views, tiles=None):
-    """`views` is times, setups, z, y, x, of uint16. Each setup is a channel of its one of `tiles`.
+    """A BigDataViewer data set. `views` is times, setups, z, y, x, of uint16. `tiles` has each setup's tile.
 
     `path` is the XML's. As in a partitioned data set, each time point lies in a file of its own.
     """
     import h5py
 
     times, count, *shape = views.shape
-    tiles = tiles or [0] * count
+    if tiles is None:
+        tiles = [0] * count
     with h5py.File(path.with_suffix(".h5"), "w") as file:
         for t, setup in np.ndindex(times, count):
             group, part = f"t{t:05d}/s{setup:02d}", f"part-{t}.h5"

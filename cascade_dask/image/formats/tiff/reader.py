@@ -19,7 +19,15 @@ from cascade_dask.image.formats.tiff.colours import palette_of, require_known_co
 from cascade_dask.image.formats.tiff.files import TiffSource, is_missing, require_whole
 from cascade_dask.image.formats.tiff.ome import OmeMetadata
 from cascade_dask.image.formats.tiff.segments import Segments
-from cascade_dask.image.formats.tiff.series import FILE_SETS, TiffImage, axes_of, images_of, is_appended_stack
+from cascade_dask.image.formats.tiff.series import (
+    FILE_SETS,
+    TiffImage,
+    axes_of,
+    has_unlisted_pages,
+    images_of,
+    is_appended_stack,
+    lost_channels_or_times,
+)
 from cascade_dask.image.formats.tiff.voxels import level_array
 from cascade_dask.image.source import Array
 from cascade_dask.storage.location import Location
@@ -34,9 +42,10 @@ def open_tiff(location: Location, series: Series, marked: bool) -> StoredImage:
         ome = OmeMetadata.parse(location, file.ome_metadata) if file.is_ome and not file.is_mmstack else None
         if ome is not None and ome.deferred_to is not None:
             return _open_member(ome, series, marked)
-        if series is not None or not is_appended_stack(file):
+        is_misdescribed = has_unlisted_pages(file) or (series is None and is_appended_stack(file))
+        if not is_misdescribed:
             return _stored_image(source, file, ome, series, marked)
-    # Without tifffile's own description of each plane, the planes are one series.
+    # Without its own descriptions, tifffile makes one series of all like pages.
     source = TiffSource(location, ignored=("shaped",))
     with source.open() as file:
         return _stored_image(source, file, None, series, marked)
@@ -53,7 +62,8 @@ def open_plane(location: Location, marked: bool) -> StoredImage:
     """One file of a folder of planes. It is read by itself, though its metadata may describe all the others."""
     source = TiffSource(location, ignored=("ome", "mmstack"))
     with source.open() as file:
-        if (count := len(images_of(location, file))) > 1:
+        count = len(file.pages) if has_unlisted_pages(file) else len(images_of(location, file))
+        if count > 1:
             raise InputError(
                 f"{location} holds {count} images, but each file of a folder must be one plane. "
                 "Give the path of one file."
@@ -105,6 +115,16 @@ def _stored_image(source: TiffSource, file: Any, ome: OmeMetadata | None, wanted
         paths=_paths(source, series, ome),
         sizes_um=metadata.sizes_um(file, series, pixels),
         missing=_missing_planes(location, image, series, ome),
+        axes_problem=_axes_problem(location, file, series),
+    )
+
+
+def _axes_problem(location: Location, file: Any, series: Any) -> str | None:
+    if not lost_channels_or_times(file, series):
+        return None
+    return (
+        f"{location} has metadata with channels or times that does not match its {series.shape[0]} pages, so they "
+        'may be no stack in z. Save it again, or give axes (--axes), such as "zyx", "cyx" or "tyx".'
     )
 
 

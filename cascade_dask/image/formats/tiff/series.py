@@ -4,6 +4,7 @@ tifffile groups pages into series. Here `series` is one of those, and `file` is 
 """
 
 import itertools
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -115,3 +116,29 @@ def is_appended_stack(file: Any) -> bool:
         return False
     are_alike = len({(series.shape, series.dtype, series.name) for series in file.series}) == 1
     return are_alike and all(len(series) == 1 for series in file.series)
+
+
+def has_unlisted_pages(file: Any) -> bool:
+    """Whether tifffile's own description of the file leaves out some of its pages.
+
+    It does if another program has changed the image and kept the description.
+    """
+    if not file.is_shaped or not file.series or file.series[0].kind != "shaped":
+        return False
+    levels = [level for series in file.series for level in series.levels]
+    listed = sum(level.size // level.keyframe.size for level in levels if level.keyframe.size)
+    return bool(listed < len(file.pages))
+
+
+def lost_channels_or_times(file: Any, series: Any) -> bool:
+    """Whether the metadata has channels or times, but fits the pages so badly that tifffile just lists those."""
+    if "I" not in series.axes or series.kind not in ("generic", "uniform"):
+        return False
+    if imagej := file.imagej_metadata:
+        return bool(imagej.get("channels", 1) > 1 or imagej.get("frames", 1) > 1)
+    description = series.keyframe.shaped_description or ""
+    if not description.startswith("{"):
+        return False
+    stated = json.loads(description)
+    over_pages = list(zip(stated.get("axes", ""), stated["shape"], strict=False))[: -series.keyframe.ndim]
+    return any(letter in "CT" and count > 1 for letter, count in over_pages)
