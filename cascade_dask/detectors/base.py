@@ -3,32 +3,46 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, SupportsIndex
 
 import numpy as np
-import xxhash
 
 from cascade_dask import validation
+from cascade_dask.detectors.fingerprint import Survey, survey_class
+from cascade_dask.detectors.fingerprint.paths import file_digest, path_digest
+from cascade_dask.detectors.imports import Imports
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Level, Shape
 from cascade_dask.image import Array, Image
 
 _SAME_SCALE = 0.04
 """Voxel sizes within about this share of each other are one scale to a network."""
+_MOST_COLOURS = 4
+"""Red, green, blue and alpha. More channels than this may be planes that were taken for channels."""
 
 
 @dataclass(frozen=True)
 class View:
-    """What a stage shows its detector. `axes` are the spatial ones, without `t`.
+    """What a stage shows its detector: some channels of one level of an image.
 
-    `picked` are the image's channels that are shown. A detector that loads adds its doubts to `notes`, for the user.
+    Parameters
+    ----------
+    image : Image
+        The image that is scanned.
+    level : Level
+        The stage's level of it.
+    picked : tuple of int
+        The indices of the channels that are shown.
+    open_mask : callable
+        Opens another image as a mask, with the options of `open_image`.
+    notes : list of str
+        Warnings for the user, to which a detector may add as it loads.
     """
 
     image: Image
@@ -39,6 +53,7 @@ class View:
 
     @property
     def channels(self) -> int:
+        """The number of channels that are shown."""
         return len(self.picked)
 
     @property
@@ -47,6 +62,7 @@ class View:
 
     @property
     def axes(self) -> tuple[str, ...]:
+        """The spatial axes, which leave out `t`."""
         return self.image.spatial_axes
 
     @property
@@ -56,16 +72,27 @@ class View:
     @property
     def voxel_size(self) -> tuple[float, ...] | None:
         """Micrometres along each of `axes`, if known."""
-        return self.level.voxel_size and self.level.voxel_size[-len(self.axes) :]
+        if self.level.voxel_size is None:
+            return None
+        return self.level.voxel_size[-len(self.axes) :]
 
 
 @dataclass(frozen=True)
 class InputSpec:
-    """What a scorer needs around a block. Tuples have one entry for each of its `ndim` axes.
+    """The input that a scorer needs for a block. Each tuple has one entry for each of its `ndim` axes.
 
-    A scorer with fewer axes than the image is called plane by plane. A `halo` or `align` left as None is found
-    by a probe. `trim` is what the scorer cuts from each side of its input; the halo includes it. `tile` is the
-    only input shape that it takes, if there is just one.
+    Parameters
+    ----------
+    ndim : int
+        The number of spatial axes that it takes. With fewer than the image has, it is called plane by plane.
+    halo : tuple of int, optional
+        The voxels on each side of a block that its scores depend on. Left out, it is measured.
+    align : tuple of int, optional
+        Its stride: inputs start and end on multiples of this. Left out, it is measured.
+    trim : tuple of int, optional
+        The voxels that it cuts from each side of its input. The halo includes them.
+    tile : tuple of int, optional
+        The only input shape that it takes, if there is just one.
     """
 
     ndim: int
@@ -76,16 +103,23 @@ class InputSpec:
 
     @classmethod
     def known(cls, halo: Iterable[int]) -> InputSpec:
-        """The context of an unstrided filter."""
+        """The input of a filter with this `halo` and no stride."""
         halo = tuple(halo)
         return cls(len(halo), halo, (1,) * len(halo))
 
 
 class Patch(NamedTuple):
-    """One input of a scorer: `voxels` has shape (channels, *ndim axes), halo included, and is read-only.
+    """One input of a scorer.
 
-    `box` is where it lies in the level, on all axes of the image, and `extent` is that level's shape. A scorer
-    serves many images, so it learns where an image ends from here, and never from the view that it was loaded for.
+    Parameters
+    ----------
+    voxels : numpy.ndarray
+        Values as stored, with shape (channels, *axes), halo included. It is read-only.
+    box : Box
+        Where it lies in the level, on all axes of the image.
+    extent : tuple of int
+        The level's shape. A scorer serves many images, so it learns from here where an image ends, and never from
+        the view that it was loaded for.
     """
 
     voxels: Array
@@ -94,7 +128,13 @@ class Patch(NamedTuple):
 
 
 class Scorer(ABC):
-    """A loaded detector. One serves all the threads of a worker."""
+    """A loaded detector. One serves all the threads of a worker.
+
+    Attributes
+    ----------
+    input_spec : InputSpec
+        The input that it needs for a block.
+    """
 
     input_spec: InputSpec
     notes: Sequence[str] = ()
@@ -107,10 +147,25 @@ class Scorer(ABC):
         patches are probes: every score is wanted, and none is held to a range.
         """
 
+    def largest_input(self, call: Callable[[], object], voxels: int) -> int | None:
+        """The most voxels that it can take at once in a worker's memory, or None if it cannot tell.
+
+        `call` runs it on a sample of `voxels` voxels.
+        """
+        return None
+
 
 @dataclass(frozen=True)
 class Filter(Scorer):
-    """A scorer that maps one patch's voxels to its scores."""
+    """A scorer that calls a function on each patch.
+
+    Parameters
+    ----------
+    input_spec : InputSpec
+        The input that the function needs for a block.
+    function : callable
+        Maps read-only voxels of shape (channels, *axes) to scores of shape (*axes).
+    """
 
     input_spec: InputSpec
     function: Callable[[Array], Array]
@@ -119,8 +174,12 @@ class Filter(Scorer):
         return (self.function(patch.voxels) for patch in patches)
 
 
+@dataclass(frozen=True, eq=False)
 class Detector(ABC):
     """The base of all detectors. Each is a frozen dataclass, whose fields are its keys in a recipe.
+
+    A subclass sets `kind` and defines `load`. A field named `path` is its model's file: a recipe gives it relative
+    to its own folder, and it is sent to workers that cannot see it.
 
     The attributes and properties below are all that the engine knows of a detector. Their defaults suit a filter
     that states its own halo and runs on a CPU.
@@ -175,6 +234,38 @@ class Detector(ABC):
         """Whether calibration may move it to another level. A trained model belongs to its own."""
         return self.is_cheap
 
+    @property
+    def object_kind(self) -> str | type:
+        """The kind of object that its output makes: "components", "instances", "boxes", or an `ObjectKind` class."""
+        return "boxes" if self.finds_boxes else "components"
+
+    @property
+    def box_ndim(self) -> int | None:
+        """The most axes that its boxes span, or None for all the spatial axes of the image."""
+        return None
+
+    @property
+    def box_suppress(self) -> float | None:
+        """The intersection over union above which it keeps only the better of two boxes, or None if it keeps both."""
+        return None
+
+    @property
+    def mask_source(self) -> Any:
+        """What a mask is read from: a path, a URL, an image or an array. None for any other detector."""
+        return None
+
+    @property
+    def model_file(self) -> str | None:
+        """The local file that workers need a copy of, if there is one."""
+        path = getattr(self, "path", None)
+        if isinstance(path, str | os.PathLike) and os.path.isfile(path):
+            return os.fspath(path)
+        return None
+
+    def use_model_copy(self, copy: str) -> None:
+        """Read `copy` in place of `model_file` from now on. For a worker's own instance, before it loads."""
+        object.__setattr__(self, "path", copy)
+
     def view_key(self, view: View) -> Hashable:
         """As much of `view` as `load` depends on. Images with equal keys share one loaded scorer."""
         scale = (*(view.voxel_size or ()), *view.level.factors)
@@ -185,42 +276,101 @@ class Detector(ABC):
 
     @abstractmethod
     def load(self, view: View, device: str) -> Scorer:
-        """Load on a worker, once. `device` is "cpu" or "cuda:N". Raises InputError if `view` does not suit."""
+        """The scorer for `view`. Each worker calls this once, and keeps the result.
+
+        Parameters
+        ----------
+        view : View
+            The channels and the level that the scorer will be shown.
+        device : str
+            "cpu", or "cuda:N" for a detector that `uses_torch`.
+
+        Raises
+        ------
+        InputError
+            If the detector does not suit `view`.
+        """
 
     def settings(self) -> dict[str, Any]:
         """The keys of this detector in a recipe."""
-        values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}  # type: ignore[arg-type]
-        return {"kind": self.kind, **{key: value for key, value in values.items() if value is not None}}
+        settings: dict[str, Any] = {"kind": self.kind}
+        for key, value in self._fields().items():
+            if value is not None:
+                settings[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        return settings
 
-    def files(self) -> list[str]:
-        """Every file, folder or URL that the detector reads."""
+    def data_files(self) -> list[str]:
+        """The files, folders and URLs that it reads, apart from code. By default, that is its `path`."""
         path = getattr(self, "path", None)
-        if isinstance(path, Image):
-            return list(path.paths)
         return [os.fspath(path)] if isinstance(path, str | os.PathLike) else []
 
+    def files(self) -> list[str]:
+        """Every file, folder or URL that it reads, its code included. No command writes over these."""
+        if self._is_built_in:
+            return self.data_files()
+        return [*self.data_files(), *self._class_survey().files()]
+
+    def content_digest(self) -> str:
+        """A digest of what it reads. By default, that is the content of the local ones among `data_files`."""
+        files = [Path(file) for file in self.data_files() if "://" not in os.fspath(file)]
+        return "".join(path_digest(file) if file.is_dir() else file_digest(file) for file in files)
+
     def fingerprint(self) -> str:
-        """Tells apart detectors with the same settings: a digest of named files, weights and source code."""
-        return ""
+        """A digest of what it reads and, unless it is built in, of its class's code and its fields' values.
+
+        A run resumes, or returns a finished result, only if this and `settings` are unchanged.
+        """
+        if self._is_built_in:
+            return self.content_digest()
+        return self.content_digest() + self._class_survey().digest()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        reduced: Any = super().__reduce_ex__(protocol)
+        if self._is_built_in:
+            return reduced
+        # A worker may hold an older version of the class's module. Unpickling the imports first makes it forget that.
+        make, arguments, *state = reduced
+        return _unpickled, (Imports.of(self._class_survey()), make, arguments), *state
+
+    @property
+    def _is_built_in(self) -> bool:
+        return type(self).__module__.startswith("cascade_dask.")
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
+
+    def _class_survey(self) -> Survey:
+        return survey_class(type(self), self._fields())
+
+
+def _unpickled(imports: Imports, make: Callable[..., Detector], arguments: tuple[Any, ...]) -> Detector:
+    return make(*arguments)
 
 
 def existing_file(key: str, path: Any) -> Path:
+    """The real path of the file that the setting `key` names."""
     found = validation.path(key, path).resolve()
     if not found.is_file():
         raise InputError(f"{key} names {found}, but there is no such file")
     return found
 
 
-def file_digest(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
 def one_channel(kind: str, view: View) -> None:
-    if view.channels != 1:
-        raise InputError(
-            f"the {kind} detector takes one channel, but the stage shows it {view.channels}. "
-            f"Set the stage's channel, from 0 to {view.image.channels - 1}."
-            + " If they are planes of a stack, give axes (--axes zyx)."
-            * (view.channels > 4 and "z" not in view.axes)
-        )
+    """Raise InputError unless a stage shows its detector exactly one channel.
+
+    Parameters
+    ----------
+    kind : str
+        The detector's kind, for the message.
+    view : View
+        What the stage shows it.
+    """
+    if view.channels == 1:
+        return
+    message = (
+        f"the {kind} detector takes one channel, but the stage shows it {view.channels}. "
+        f"Set the stage's channel, from 0 to {view.image.channels - 1}."
+    )
+    if view.channels > _MOST_COLOURS and "z" not in view.axes:
+        message += " If they are planes of a stack, give axes (--axes zyx)."
+    raise InputError(message)

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from cascade_dask import units, validation
 from cascade_dask.detectors.base import Detector, Scorer, View, one_channel
 from cascade_dask.detectors.trimmed import Trimmed
 from cascade_dask.errors import InputError
 
 _SURROUND = 1.6
+"""The ratio of sigmas at which a difference of Gaussians is closest to a Laplacian (Marr and Hildreth, 1980)."""
 _TRUNCATE = 3.0
+"""The radius of a Gaussian, in sigmas."""
 _MAX_DIAMETER = 256
 
 
@@ -20,8 +20,14 @@ _MAX_DIAMETER = 256
 class Blob(Detector):
     """A difference of Gaussians, in the image's intensity units, that peaks on balls of `diameter`.
 
-    `diameter` is in voxels of the stage's level, or a length such as "12 um"; one, or one per axis.
-    `dark` looks for objects darker than their surroundings. `ndim=2` filters each plane alone.
+    Parameters
+    ----------
+    diameter : float, str or sequence of them
+        The objects' size, in voxels of the stage's level or as a length such as "12 um". One, or one for each axis.
+    dark : bool, default False
+        Whether the objects are darker than their surroundings.
+    ndim : int, optional
+        The number of axes to filter: 2 filters each plane alone. By default, all of the image's spatial axes.
     """
 
     kind = "blob"
@@ -43,7 +49,7 @@ class Blob(Detector):
         return True
 
     def load(self, view: View, device: str) -> Scorer:
-        from cascade_dask.detectors.pixels.gaussian import difference, radius
+        from cascade_dask.detectors.forest.gaussian import difference, radius
 
         one_channel(self.kind, view)
         axes = view.axes[-(self.ndim or 3) :]
@@ -55,8 +61,9 @@ class Blob(Detector):
                 f"diameter {self.diameter!r} is {max(sizes):.3g} voxels at this level, but must be from 1 to "
                 f"{_MAX_DIAMETER}. Use a {'finer' if max(sizes) < 1 else 'coarser'} level."
             )
-        inner = np.array(sizes) / (2 * math.sqrt(len(axes)))
-        narrow, wide = inner.tolist(), (inner * _SURROUND).tolist()
+        # A Laplacian of Gaussian peaks on a ball whose radius is sigma times the root of the number of axes.
+        narrow = [size / (2 * math.sqrt(len(axes))) for size in sizes]
+        wide = [sigma * _SURROUND for sigma in narrow]
         first, second = (wide, narrow) if self.dark else (narrow, wide)
         halo = tuple(radius(sigma, _TRUNCATE) for sigma in wide)
         return Trimmed(halo, lambda voxels, keep, _: difference(voxels, keep, first, second, _TRUNCATE))

@@ -14,9 +14,18 @@ from cascade_dask.errors import InputError
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Array
 
+_SCORE = -1
+"""A row of a box is its lower corner, its upper corner and, last, its score."""
+
 
 class BoxScorer(Scorer):
-    """A loaded detector of boxes."""
+    """A loaded detector of boxes, for a detector that sets `finds_boxes`. A subclass defines `boxes`.
+
+    Attributes
+    ----------
+    input_spec : InputSpec
+        The input that it needs for a block.
+    """
 
     @abstractmethod
     def boxes(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
@@ -33,19 +42,29 @@ class BoxScorer(Scorer):
 
 def best_scores(rows: Array, shape: Shape, background: float) -> Array:
     """An array of `shape` with, at each voxel, the best score of the boxes over it."""
-    scores, rows = np.full(shape, background, np.float64), rows[np.argsort(rows[:, -1])]
-    corners = np.clip(np.floor(rows[:, :-1] + 0.5), 0, shape * 2).astype(int).tolist()
-    for box, score in zip(corners, rows[:, -1], strict=True):
-        scores[*map(slice, box[: len(shape)], box[len(shape) :])] = score
+    scores = np.full(shape, background, np.float64)
+    lo, hi, score = split_rows(rows[np.argsort(rows[:, _SCORE])])
+    starts = np.clip(np.floor(lo + 0.5), 0, shape).astype(int).tolist()
+    stops = np.clip(np.floor(hi + 0.5), 0, shape).astype(int).tolist()
+    for start, stop, value in zip(starts, stops, score, strict=True):
+        scores[*map(slice, start, stop)] = value
     return scores
+
+
+def split_rows(rows: Array) -> tuple[Array, Array, Array]:
+    """The lower corners, the upper corners and the scores in rows of boxes."""
+    ndim = rows.shape[1] // 2
+    return rows[:, :ndim], rows[:, ndim:_SCORE], rows[:, _SCORE]
 
 
 def cleaned(rows: Array, threshold: float | None, suppress: float | None) -> Array:
     """The rows that score above `threshold`, have a volume, and are not suppressed by a better one."""
     if not np.isfinite(rows).all():
         raise InputError("the detector returned a box with NaN or infinity in it, but all must be numbers")
-    rows = (rows if threshold is None else rows[rows[:, -1] > np.float64(threshold)]).astype(np.float64)
-    lo, hi = np.split(rows[:, :-1], 2, axis=1)
+    if threshold is not None:
+        rows = rows[rows[:, _SCORE] > np.float64(threshold)]
+    rows = rows.astype(np.float64)
+    lo, hi, _ = split_rows(rows)
     if (backward := (hi < lo).any(axis=1)).any():
         raise InputError(
             f"the detector returned the box {rows[backward][0].tolist()}, whose upper corner lies before its lower. "
@@ -56,16 +75,27 @@ def cleaned(rows: Array, threshold: float | None, suppress: float | None) -> Arr
         return rows
     from cascade_dask.geometry.overlap import survivors
 
-    return rows[survivors(rows[:, :-1], rows[:, -1], suppress)]
+    return rows[survivors(rows[:, :_SCORE], rows[:, _SCORE], suppress)]
 
 
 @dataclass(frozen=True, eq=False)
 class Boxes(Function):
-    """Calls `target(block, **args)` on each block, and takes back a row for each box.
+    """A function that maps a block to boxes.
 
-    A row is the lower corner, the half-open upper corner and the score, in the block's own coordinates: for planes,
-    y0, x0, y1, x1, score. With `suppress`, of two boxes whose intersection over union is above it, the better is
-    kept. The block and the other keys are as for `Function`.
+    Parameters
+    ----------
+    target : callable or str
+        The function, or "module:name". It is called as for `Function`, and returns a row for each box: the lower
+        corner, the half-open upper corner and the score, in the block's own coordinates. For planes, that is
+        y0, x0, y1, x1, score.
+    args : mapping, optional
+        Its keyword arguments.
+    ndim : int, optional
+        The number of spatial axes that it takes: 2 calls it plane by plane. By default, all of the image's.
+    gpu : bool, default False
+        Whether its tasks go to GPU workers.
+    suppress : float, optional
+        Of two boxes whose intersection over union is above this, only the better is kept.
     """
 
     kind = "boxes"
@@ -77,12 +107,22 @@ class Boxes(Function):
         if self.suppress is not None:
             object.__setattr__(self, "suppress", validation.number("suppress", self.suppress, 0, 1))
 
+    @property
+    def box_ndim(self) -> int | None:
+        return self.ndim
+
+    @property
+    def box_suppress(self) -> float | None:
+        return self.suppress
+
     def load(self, view: View, device: str) -> BoxScorer:
-        return _Called(self.input_spec(view), self.caller(), self.suppress)
+        return _FunctionBoxes(self.input_spec(view), self.caller(), self.suppress)
 
 
 @dataclass(frozen=True)
-class _Called(BoxScorer):
+class _FunctionBoxes(BoxScorer):
+    """The boxes that a user's function returns, checked."""
+
     input_spec: InputSpec
     function: Callable[[Array], Any]
     suppress: float | None
@@ -94,8 +134,10 @@ class _Called(BoxScorer):
         ndim = self.input_spec.ndim
         needed = (
             f"must return a row of {2 * ndim + 1} numbers for each box: the lower corner on {ndim} axes, the upper "
-            "corner and the score" + ". Set ndim = 2 if it takes planes." * (ndim == 3)
+            "corner and the score"
         )
+        if ndim == 3:
+            needed += ". Set ndim = 2 if it takes planes."
         try:
             rows = np.asarray(returned, np.float64)
         except (TypeError, ValueError):

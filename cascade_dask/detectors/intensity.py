@@ -8,7 +8,7 @@ from cascade_dask.detectors.base import Detector, Filter, InputSpec, Scorer, Vie
 
 @dataclass(frozen=True)
 class Intensity(Detector):
-    """Scores each voxel by its stored value."""
+    """Each voxel's stored value as its score. It has no parameters."""
 
     kind = "intensity"
     has_unscaled_scores = True

@@ -10,6 +10,7 @@ import numpy as np
 
 from cascade_dask import validation
 from cascade_dask.detectors.base import Detector, InputSpec, Patch, Scorer, View
+from cascade_dask.detectors.fingerprint.paths import content
 from cascade_dask.detectors.mask_field import mask_level
 from cascade_dask.errors import InputError, redact
 from cascade_dask.geometry import Box, Level, map_bounds, reduce_spans
@@ -17,17 +18,22 @@ from cascade_dask.image import Array, Image, marks
 from cascade_dask.image.checksums import level_digest, values_digest
 
 _READ_VOXELS = 2**26
+"""The most voxels of a mask that are read at once."""
 
 
 @dataclass(frozen=True, eq=False)
 class Mask(Detector):
-    """Scores 1 where a mask is not zero, or where it equals `label`, and 0 elsewhere.
+    """An existing mask. It scores 1 where any part of a voxel is masked, and 0 elsewhere.
 
-    `path` is an image or array that covers the whole field of the scanned image, at any resolution. A voxel
-    scores 1 if any part of it is masked. A mask with fewer axes repeats along the leading ones. `path` may also be
-    a run's output folder, or a GeoJSON file of outlines, and `label` then a class or a name.
-
-    As a gate it also limits the result to the objects that touch it, unless `restrict` is false.
+    Parameters
+    ----------
+    path : str, path, Image, array or Result
+        An image that covers the whole field of the scanned one, at any resolution. With fewer axes, it repeats
+        along the leading ones. It may also be a run's output folder, or a GeoJSON file of outlines.
+    label : int or str, optional
+        The value that is masked; for outlines, their class or name. By default, all but 0.
+    restrict : bool, default True
+        Whether, as a gate, it also limits the result to the objects that touch it.
     """
 
     kind = "mask"
@@ -59,6 +65,13 @@ class Mask(Detector):
     def restricts(self) -> bool:
         return self.restrict
 
+    @property
+    def mask_source(self) -> Any:
+        return self.path
+
+    def data_files(self) -> list[str]:
+        return list(self.path.paths) if isinstance(self.path, Image) else super().data_files()
+
     def view_key(self, view: View) -> Hashable:
         return view.image.axes, view.image.levels[0].shape, view.level
 
@@ -88,21 +101,21 @@ class Mask(Detector):
             "path": redact(self.path) if isinstance(self.path, str) else "<in memory>",
         }
 
-    def fingerprint(self) -> str:
-        """That of a mask at a URL is left to whoever can open it."""
+    def content_digest(self) -> str:
+        """A digest of the mask's values. It is empty for a URL, which only the caller can open."""
         if isinstance(self.path, Image):
             return self.path.location + level_digest(self.path)
         if not isinstance(self.path, str):
             return values_digest(self.path)
         if "://" in self.path:
             return ""
-        from cascade_dask.detectors.fingerprint.paths import content
-
         return values_digest(np.array(content(Path(marks.labels_if_run(self.path)))))
 
 
 @dataclass(frozen=True)
 class _Lookup(Scorer):
+    """A scorer that reads the mask under each patch."""
+
     input_spec: InputSpec
     mask: Image
     mask_level: Level
@@ -113,13 +126,16 @@ class _Lookup(Scorer):
         return (self._masked(patch.box).reshape(patch.voxels.shape[1:]) for patch in patches)
 
     def _masked(self, box: Box) -> Array:
+        """Which voxels of `box` are masked."""
+        # Row i has the i-th position along each axis. A shorter axis repeats its last one.
         steps: Array = np.minimum(np.arange(max(box.shape))[:, None], np.subtract(box.shape, 1)) + box.lo
         lo, hi = map_bounds(steps, steps + 1, self.level, self.mask_level)
         window = Box.between(lo[0], hi[-1])
         if window.size > _READ_VOXELS and box.size > 1:
             axis = max((a for a, n in enumerate(box.shape) if n > 1), key=lambda a: window.shape[a])
-            cuts = box.lo[axis], (box.lo[axis] + box.hi[axis]) // 2, box.hi[axis]
-            return np.concatenate([self._masked(box.along(axis, *cuts[i : i + 2])) for i in (0, 1)], axis)
+            middle = (box.lo[axis] + box.hi[axis]) // 2
+            halves = box.along(axis, box.lo[axis], middle), box.along(axis, middle, box.hi[axis])
+            return np.concatenate([self._masked(half) for half in halves], axis)
         count = len(self.mask.axes)
         values = self.mask.read(0, Box(window.lo[-count:], window.hi[-count:])).reshape(window.shape)
         if self.label is None:

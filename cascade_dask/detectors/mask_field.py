@@ -1,6 +1,7 @@
 """How a mask lies over an image. It must cover the whole field, so one that looks like a crop is refused."""
 
 import math
+from typing import NamedTuple
 
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Level, Shape, factor_between
@@ -19,7 +20,8 @@ def mask_level(mask: Image, image: Image) -> Level:
         raise InputError(
             f"the mask has axes {', '.join(mask.axes)}, but needs the image's last ones, of {', '.join(image.axes)}"
         )
-    own, base = mask.levels[0], image.levels[0]
+    own = mask.levels[0]
+    base = image.levels[0]
     lead = len(base.shape) - len(own.shape)
     shape = (1,) * lead + own.shape
     factors = [a / b if a % b == 0 else factor_between(a, b) for a, b in zip(base.shape, shape, strict=True)]
@@ -27,11 +29,14 @@ def mask_level(mask: Image, image: Image) -> Level:
         raise InputError(f"the mask has {shape[0]} time points, but needs 1 or the image's {base.shape[0]}")
     offset = [0.0] * len(shape)
     if level := _level_like(own, image):
-        factors[lead:], offset[lead:] = level.factors[lead:], level.offset[lead:]
+        factors[lead:] = level.factors[lead:]
+        offset[lead:] = level.offset[lead:]
     elif own.voxel_size and base.voxel_size:
         for axis, size in enumerate(own.voxel_size, lead):
-            if shape[axis] not in (1, base.shape[axis]):
-                factors[axis] = _stated_factor(image, axis, shape[axis], size) or factors[axis]
+            if shape[axis] in (1, base.shape[axis]):
+                continue
+            if (stated := _stated_factor(image, axis, shape[axis], size)) is not None:
+                factors[axis] = stated
     else:
         _check_proportions(shape, image)
     return Level(shape, tuple(factors), tuple(offset), None, shape)
@@ -52,7 +57,8 @@ def _stated_factor(image: Image, axis: int, length: int, size: float) -> float |
     base = image.levels[0]
     assert base.voxel_size is not None
     factor = size / base.voxel_size[axis]
-    gap, voxel = abs(length * factor - base.shape[axis]), max(factor, 1)
+    gap = abs(length * factor - base.shape[axis])
+    voxel = max(factor, 1)
     if gap < voxel:
         return factor
     is_resampled = not math.isclose(factor, 1, rel_tol=_SIZE_ROUNDING)
@@ -65,35 +71,48 @@ def _stated_factor(image: Image, axis: int, length: int, size: float) -> float |
     )
 
 
+class _Factors(NamedTuple):
+    """The least and the greatest factor by which a side may have been shrunk."""
+
+    least: float
+    most: float
+
+    @classmethod
+    def of(cls, extent: int, length: int) -> "_Factors":
+        return cls(extent / (length + _SIDE_ROUNDING), extent / (length - _SIDE_ROUNDING))
+
+    def overlaps(self, other: "_Factors") -> bool:
+        return max(self.least, other.least) <= min(self.most, other.most)
+
+    def lies_between(self, low: float, high: float) -> bool:
+        return low < self.least and self.most < high
+
+
 def _check_proportions(shape: Shape, image: Image) -> None:
-    """Without voxel sizes, a mask is taken for the whole field only if it could be a resized copy of it."""
-    base = image.levels[0]
-    extent, sizes = base.shape, base.voxel_size
+    """Refuse a mask without voxel sizes unless it could be a resized copy of the whole field."""
+    extent = image.levels[0].shape
+    sizes = image.levels[0].voxel_size
     if len(image.spatial_axes) < 2 or min(shape[-2:]) == 1:
         return
-    down, across = (_factors(extent[axis], shape[axis]) for axis in (-2, -1))
-    squared = sizes[-2] / sizes[-1] if sizes else 1  # Resizing may have made the pixels square.
-    if not _overlap(down, across) and not _overlap((down[0] * squared, down[1] * squared), across):
-        if _overlap(_factors(extent[-2], shape[-1]), _factors(extent[-1], shape[-2])):
+    down = _Factors.of(extent[-2], shape[-2])
+    across = _Factors.of(extent[-1], shape[-1])
+    aspect = sizes[-2] / sizes[-1] if sizes else 1
+    down_if_square = _Factors(down.least * aspect, down.most * aspect)  # Resizing may have made the pixels square.
+    if not across.overlaps(down) and not across.overlaps(down_if_square):
+        if _Factors.of(extent[-2], shape[-1]).overlaps(_Factors.of(extent[-1], shape[-2])):
             raise InputError(f"the mask's shape {shape[-2:]} fits the image's {extent[-2:]} only with x and y swapped")
         raise _crop(shape, extent, "has other proportions")
     # A mask is shrunk to save space, which less than halving hardly does.
-    if (across[0] > 1 and across[1] < 2) or (across[0] > 0.5 and across[1] < 1):
+    if across.lies_between(1, 2) or across.lies_between(0.5, 1):
         raise _crop(shape, extent, "is too near in size to be a thumbnail")
     if len(image.spatial_axes) == 3 and shape[-3] > 1:
         # Planes lie at least as far apart as pixels, so they are never shrunk more, unless the image says otherwise.
-        most = max(across[1], 1) * (max(sizes[-1] / sizes[-3], 1) if sizes else 1)
-        if _factors(extent[-3], shape[-3])[0] > most or (shape[-2:] == extent[-2:] and shape[-3] != extent[-3]):
+        most = max(across.most, 1)
+        if sizes:
+            most *= max(sizes[-1] / sizes[-3], 1)
+        differs_in_planes_only = shape[-2:] == extent[-2:] and shape[-3] != extent[-3]
+        if _Factors.of(extent[-3], shape[-3]).least > most or differs_in_planes_only:
             raise _crop(shape, extent, "has another number of planes")
-
-
-def _factors(extent: int, length: int) -> tuple[float, float]:
-    """The least and the greatest factor by which `extent` may have become `length`."""
-    return extent / (length + _SIDE_ROUNDING), extent / (length - _SIDE_ROUNDING)
-
-
-def _overlap(first: tuple[float, float], second: tuple[float, float]) -> bool:
-    return max(first[0], second[0]) <= min(first[1], second[1])
 
 
 def _crop(shape: Shape, extent: Shape, why: str) -> InputError:

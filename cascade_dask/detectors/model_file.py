@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from cascade_dask import validation
-from cascade_dask.detectors.base import Detector, View, existing_file, file_digest
+from cascade_dask.detectors.base import Detector, View, existing_file
 from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.image import Array
 
 FORMAT_VERSION = 1
 _KEY = "cascade-dask"
 _SCALE_TOLERANCE = 1.15
+"""A model is applied to voxels that are up to this many times larger or smaller than those it was trained on."""
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,16 @@ class Card:
 
     @classmethod
     def of(cls, kind: str, view: View, halo: tuple[int, ...], design: dict[str, Any]) -> Card:
+        """The card of a model that was trained on `view`, and sees as many of its axes as `halo` has."""
         last = slice(-len(halo), None)
-        size = view.voxel_size and view.voxel_size[last]
+        size = None if view.voxel_size is None else view.voxel_size[last]
         return cls(
             kind, view.channels, view.dtype.name, view.level.factors[last], size, halo, design, view.channel_names
         )
 
 
 def write_model(path: Path, card: Card, tensors: dict[str, Array]) -> None:
+    """Write a model's tensors, with its card in the metadata."""
     from safetensors.numpy import save
 
     text = json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(card)})
@@ -53,6 +56,7 @@ def write_model(path: Path, card: Card, tensors: dict[str, Array]) -> None:
 
 
 def read_model(path: str | Path, kind: str) -> tuple[Card, dict[str, Array]]:
+    """The card and the tensors of a model, which must be of this `kind`."""
     from safetensors import safe_open
 
     if Path(path).suffix.lower() == ".ilp":
@@ -83,9 +87,6 @@ class Trained(Detector):
         object.__setattr__(self, "path", str(existing_file("path", self.path)))
         validation.flag("strict", self.strict)
 
-    def fingerprint(self) -> str:
-        return file_digest(self.path)
-
     def read(self, view: View) -> tuple[Card, dict[str, Array]]:
         """The model, once it is known to suit `view`."""
         card, tensors = read_model(self.path, self.kind)
@@ -111,12 +112,13 @@ class Trained(Detector):
 
 
 def _check_names(model: str | Path, trained: tuple[str, ...], view: View) -> None:
-    """Markers that come in another order would silently be taken for each other."""
+    """Refuse channels with other names than in training. Markers in another order would be taken for each other."""
     known = [validation.folded(name) for name in view.image.channel_names]
-    pairs = zip(trained, view.channel_names, strict=False)
-    differing = [
-        a for a, b in pairs if validation.folded(a) != validation.folded(b) and not (a.isdecimal() or b.isdecimal())
-    ]
+    differing = []
+    for name, shown in zip(trained, view.channel_names, strict=False):
+        is_unnamed = name.isdecimal() or shown.isdecimal()
+        if not is_unnamed and validation.folded(name) != validation.folded(shown):
+            differing.append(name)
     text = f"{model} was trained on the channel(s) {', '.join(trained)}, but is shown {', '.join(view.channel_names)}."
     if any(validation.folded(name) in known for name in differing):
         raise InputError(
@@ -127,6 +129,7 @@ def _check_names(model: str | Path, trained: tuple[str, ...], view: View) -> Non
 
 
 def check_shape(model: str | Path, channels: int, ndim: int, view: View) -> None:
+    """Refuse a view with another number of channels than the model takes, or with too few axes."""
     if view.channels != channels:
         raise InputError(
             f"{model} was trained on {channels} channel(s), but the stage shows it {view.channels}. "
@@ -146,6 +149,7 @@ def check_scale(
     phrase: str,
     remedy: str = "or set strict = false",
 ) -> None:
+    """Refuse a scale that differs from the `needed` one. `phrase` words a scale for the message."""
     found = found[-len(needed) :]
     if np.abs(np.log(np.divide(found, needed))).max() > np.log(_SCALE_TOLERANCE):
         raise InputError(

@@ -36,7 +36,7 @@ class _Outline(NamedTuple):
 
 
 class _Area(NamedTuple):
-    """`near` is wider than `inside`, and holds the centre of every voxel with a level-0 pixel in that."""
+    """The union of some outlines. `near` is wider, and holds the centre of each voxel with a pixel `inside`."""
 
     inside: Any
     near: Any
@@ -44,7 +44,7 @@ class _Area(NamedTuple):
 
 @dataclass(frozen=True)
 class Outlined(Scorer):
-    """Scores 1 where the centre of any level-0 pixel of a voxel is inside an outline.
+    """A scorer that gives 1 where the centre of any level-0 pixel of a voxel is inside an outline.
 
     The keys of `areas` are places along `plane_axes`, in level 0. An area holds all along the other leading axes.
     """
@@ -57,20 +57,23 @@ class Outlined(Scorer):
 
     @classmethod
     def read(cls, path: str, label: int | str | None, view: View) -> "Outlined":
+        """The scorer of the outlines in a file that have the class or name `label`."""
         if len(view.axes) < 2:
             raise InputError(f"{path} holds outlines, but the image has one axis")
-        image, base = view.image, view.image.levels[0]
+        image = view.image
+        base = image.levels[0]
         with wrap_errors(f"{path} cannot be read as GeoJSON"):
             outlines = _outlines(path)
-            chosen, excluded = _chosen(outlines, label, path), _excluded(outlines, label)
+            chosen = _chosen(outlines, label, path)
+            excluded = _excluded(outlines, label)
             if any(item.place(axis) for item in chosen + excluded if not item.is_detected for axis in "tz"):
                 raise InputError(
                     f"{path} has annotations on single planes, which are not read. Export them as a mask image."
                 )
-            detections = [outline for outline in outlines if outline.is_detected]
-            plane_axes = (
-                _plane_axes(_at_time(detections, outlines, image), image, path) if chosen[0].is_detected else ()
-            )
+            plane_axes: Shape = ()
+            if chosen[0].is_detected:
+                detections = [outline for outline in outlines if outline.is_detected]
+                plane_axes = _plane_axes(_at_time(detections, outlines, image), image, path)
             planes = defaultdict(list)
             for outline in _at_time(chosen, outlines, image):
                 planes[tuple(outline.place(image.axes[axis]) for axis in plane_axes)].append(outline)
@@ -84,6 +87,7 @@ class Outlined(Scorer):
                 f"the outlines in {path} lie outside the image, y=0:{height},x=0:{width}, or under ignored ones. "
                 "Give pixels."
             )
+        # From a voxel's centre to that of its farthest pixel. A buffer's round corners are polygons, so 10% is added.
         reach = float(np.hypot(*np.subtract(view.level.factors[-2:], 1))) / 2
         areas = {plane: _Area(area, area.buffer(1.1 * reach) if reach else area) for plane, area in unions.items()}
         shapely.prepare(list(itertools.chain(*areas.values())))
@@ -106,11 +110,15 @@ class Outlined(Scorer):
         return inside
 
     def _plane(self, area: _Area, box: Box) -> Array:
-        factors, offset = self.level.factors, self.level.offset
+        """Which voxels of one plane of `box` are in `area`; a single value if that is all or none of them."""
+        factors = self.level.factors
+        offset = self.level.offset
         y, x = ((np.arange(box.lo[a], box.hi[a]) + 0.5) * factors[a] + offset[a] for a in (-2, -1))
         frame = shapely.box(x[0] - 0.5, y[0] - 0.5, x[-1] + 0.5, y[-1] + 0.5)
-        if (is_inside := area.inside.contains(frame)) or not area.near.intersects(frame):
-            return np.array(is_inside)
+        if area.inside.contains(frame):
+            return np.array(True)
+        if not area.near.intersects(frame):
+            return np.array(False)
         inside = np.asarray(shapely.contains_xy(area.inside, x, y[:, None]))
         if area.near is not area.inside:
             rows, columns = np.nonzero(shapely.contains_xy(area.near, x, y[:, None]) & ~inside)
@@ -127,7 +135,8 @@ def _outlines(path: str) -> list[_Outline]:
     content = json.loads(Path(path).read_bytes())
     outlines = []
     for feature in content if isinstance(content, list) else content.get("features", [content]):
-        geometry, about = feature.get("geometry") or feature, feature.get("properties") or {}
+        geometry = feature.get("geometry") or feature
+        about = feature.get("properties") or {}
         if "type" not in geometry:
             raise InputError(f"{path} is JSON, but not GeoJSON. A mask is an image, a run's folder or GeoJSON.")
         if geometry["type"].endswith(("Polygon", "Collection")):
@@ -141,13 +150,14 @@ def _outlines(path: str) -> list[_Outline]:
 
 
 def _chosen(outlines: list[_Outline], label: int | str | None, path: str) -> list[_Outline]:
-    """Those with the class or name `label`, or all that are not ignored. Detections count only without annotations."""
+    """The outlines called `label`, or all that are not ignored. Detections count only without annotations."""
     if label is None:
         has_annotations = any(not outline.is_detected for outline in outlines)
         chosen = [item for item in outlines if not item.is_ignored and item.is_detected != has_annotations]
     else:
         named = [outline for outline in outlines if validation.folded(label) in outline.names]
-        chosen = [outline for outline in named if not outline.is_detected] or named
+        annotations = [outline for outline in named if not outline.is_detected]
+        chosen = annotations if annotations else named
     if chosen:
         return chosen
     known = dict.fromkeys(name for item in sorted(outlines, key=lambda item: item.is_detected) for name in item.names)
@@ -168,7 +178,7 @@ def _excluded(outlines: list[_Outline], label: int | str | None) -> list[_Outlin
 
 
 def _at_time(some: list[_Outline], outlines: list[_Outline], image: Image) -> list[_Outline]:
-    """If the `outlines` of a file are of a whole series, leaves out those of `some` at times that the image lacks."""
+    """Those of `some` that lie at the image's time, if the file's `outlines` are of a whole series; else all."""
     time = image.options.get("time")
     if time is None or len({outline.place("t") for outline in outlines if outline.is_detected}) < 2:
         return some

@@ -16,6 +16,8 @@ from cascade_dask.geometry import Shape
 from cascade_dask.image import Array
 
 _SCALES = 3
+_ROUND_UP = 0.4
+"""A step is rounded up from 0.6 of a voxel. At 0.5, voxels just twice as long would lie on the boundary."""
 FILTERS = (
     *(f"value{scale}" for scale in range(_SCALES)),
     *(f"contrast{scale}" for scale in range(_SCALES)),
@@ -38,22 +40,32 @@ class Bank:
         self._detail: list[Array] = []
 
     def apply(self, name: str) -> Array:
+        """The values of one of `FILTERS`."""
         if name in ("eroded", "dilated"):
             fold = np.minimum if name == "eroded" else np.maximum
-            return np.asarray(_spread(self._smooth[0], self.steps[0], fold) - self._at(self._smooth, _SCALES))
-        scale = int(name[-1])
-        if name.startswith("texture"):
-            self._detail = self._detail or [np.abs(self._smooth[0] - self._at(self._smooth, 1))]
-            return self._at(self._detail, scale)
-        values = self._at(self._smooth, scale)
-        surround = scale + 1 if name.startswith("band") else _SCALES
-        return values if name.startswith("value") else values - self._at(self._smooth, surround)
+            return np.asarray(_spread(self._smooth[0], self.steps[0], fold) - self._smoothed(self._smooth, _SCALES))
+        family, scale = _parse(name)
+        if family == "texture":
+            if not self._detail:
+                self._detail.append(np.abs(self._smooth[0] - self._smoothed(self._smooth, 1)))
+            return self._smoothed(self._detail, scale)
+        values = self._smoothed(self._smooth, scale)
+        if family == "value":
+            return values
+        surround = scale + 1 if family == "band" else _SCALES
+        return np.asarray(values - self._smoothed(self._smooth, surround))
 
-    def _at(self, ladder: list[Array], scale: int) -> Array:
-        while len(ladder) <= scale:
-            steps = self.steps[len(ladder) - 1]
-            ladder.append(_spread(ladder[-1], steps, np.add) * np.float32(3.0 ** -np.count_nonzero(steps)))
-        return ladder[scale]
+    def _smoothed(self, versions: list[Array], scale: int) -> Array:
+        """`versions[0]` smoothed `scale` times. Each smoothing is added to `versions`, and so is done once."""
+        while len(versions) <= scale:
+            steps = self.steps[len(versions) - 1]
+            versions.append(_spread(versions[-1], steps, np.add) * np.float32(3.0 ** -np.count_nonzero(steps)))
+        return versions[scale]
+
+
+def _parse(name: str) -> tuple[str, int]:
+    """The family and the scale in a name such as "band1"."""
+    return name[:-1], int(name[-1])
 
 
 def _spread(values: Array, steps: Shape, fold: np.ufunc) -> Array:
@@ -73,23 +85,40 @@ def _spread(values: Array, steps: Shape, fold: np.ufunc) -> Array:
 def steps_of(view: View, ndim: int) -> list[Shape]:
     """The step of each smoothing along each of the last `ndim` axes. Steps are shorter where voxels are longer."""
     size = np.array((view.voxel_size or (1.0,) * ndim)[-ndim:])
-    return [tuple((2**scale * size.min() / size + 0.4).astype(int).tolist()) for scale in range(_SCALES)]
+    return [tuple((2**scale * size.min() / size + _ROUND_UP).astype(int).tolist()) for scale in range(_SCALES)]
 
 
 def halo_of(steps: list[Shape], names: Sequence[str] = FILTERS) -> Shape:
-    def reach(name: str) -> list[Shape]:
-        is_short = name.startswith(("value", "texture", "band"))
-        own = steps[: int(name[-1]) + name.startswith("band")] if is_short else steps
-        return own + steps[:1] * name.startswith("texture")
+    """The halo that the filters with these `names` need."""
+    reaches = [_steps_taken(steps, name) for name in names]
+    return tuple(max(sum(step[axis] for step in taken) for taken in reaches) for axis in range(len(steps[0])))
 
-    return tuple(max(sum(step[axis] for step in reach(name)) for name in names) for axis in range(len(steps[0])))
+
+def _steps_taken(steps: list[Shape], name: str) -> list[Shape]:
+    """The steps of the smoothings that a filter's value depends on."""
+    if name in ("eroded", "dilated"):
+        return steps
+    family, scale = _parse(name)
+    if family == "value":
+        return steps[:scale]
+    if family == "band":
+        return steps[: scale + 1]
+    if family == "texture":
+        return [steps[0], *steps[:scale]]
+    return steps
 
 
 @dataclass(frozen=True, eq=False)
 class Screen(Detector):
-    """Scores by the highest of its `rules`, each `(filter - base) / spread` on one `channel` of the stage.
+    """The gate that calibration learns: the highest of a few rules, each a fixed filter that is shifted and scaled.
 
-    A negative spread looks for dark objects. `ndim=2` filters each plane alone.
+    Parameters
+    ----------
+    rules : sequence of mappings
+        Each has the keys `filter`, `channel`, `base` and `spread`, and scores ``(filter - base) / spread`` on that
+        channel of the stage. A negative spread looks for dark objects.
+    ndim : int, optional
+        The number of axes to filter: 2 filters each plane alone. By default, all of the image's spatial axes.
     """
 
     kind = "screen"

@@ -9,18 +9,20 @@ import importlib
 import os
 import re
 import sys
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from cascade_dask import validation
+from cascade_dask.detectors.recipe_modules import RecipeModules
 from cascade_dask.errors import InputError, wrap_errors
 
 _FORM = re.compile(r"(.+):([^\W\d][\w.]*)")
 
-added_folders: set[str] = set()
-"""The entries of `sys.path` that are there only for targets."""
+_source_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Target:
 
     @classmethod
     def find(cls, text: str, folder: Path) -> Target:
+        """The target that "module:name" or "file.py:name" means in a recipe in `folder`."""
         match = _FORM.fullmatch(text.strip())
         if not match:
             raise InputError(f'target is {text!r}, but must be "module:name", such as "my_models:score"')
@@ -61,13 +64,14 @@ class Target:
 
     @property
     def import_name(self) -> str:
+        """The module's name, as `import` takes it."""
         if self.file is None or not self.module.endswith(".py"):
             return self.module
         return self.file.stem if self.travels else self.file.parent.name
 
     @property
     def private_name(self) -> str:
-        """Workers outlive runs, and two recipes may each have a `my_models`: this name tells them apart."""
+        """The name under which `source` runs. It differs from that of any module that the process has imported."""
         return f"{self.import_name}_{hashlib.sha256(os.fsencode(self.file or '') + self.source).hexdigest()[:12]}"
 
     @property
@@ -76,14 +80,44 @@ class Target:
         if self.file is None:
             return None
         place = self.file if self.travels else self.file.parent
-        return place.parents[self.import_name.count(".") if not self.module.endswith(".py") else 0]
+        if self.module.endswith(".py"):
+            return place.parent
+        return place.parents[self.import_name.count(".")]
 
     def __str__(self) -> str:
         return f"{self.module}:{self.name}"
 
-    def load(self) -> Any:
-        with wrap_errors(f"target {str(self)!r} cannot be imported"):
-            found: Any = self._import()
+    def load(self, modules: AbstractContextManager[None] | None = None) -> Any:
+        """The function or class. It is imported within `modules`, or else with modules that nothing shares."""
+        if modules is None:
+            modules = nullcontext() if self.root is None else self._unshared_modules(self.root)
+        with modules:
+            with wrap_errors(f"target {str(self)!r} cannot be imported"):
+                module = self._run_source() if self.travels else importlib.import_module(self.import_name)
+            return self._callable_in(module)
+
+    def _unshared_modules(self, root: Path) -> RecipeModules:
+        modules = RecipeModules(root)
+        modules.claim({self.private_name}, go_first=False)
+        return modules
+
+    def _run_source(self) -> ModuleType:
+        name = self.private_name
+        with _source_lock:
+            if name not in sys.modules:
+                module = ModuleType(name)
+                module.__file__ = str(self.file)
+                module.__package__ = name.rpartition(".")[0]
+                sys.modules[name] = module
+                try:
+                    exec(compile(self.source, str(self.file), "exec", dont_inherit=True), module.__dict__)
+                except BaseException:
+                    del sys.modules[name]
+                    raise
+            return sys.modules[name]
+
+    def _callable_in(self, module: ModuleType) -> Any:
+        found: Any = module
         for part in self.name.split("."):
             if not hasattr(found, part):
                 names = [name for name in dir(found) if name[0] != "_" and callable(getattr(found, name))]
@@ -93,31 +127,6 @@ class Target:
             raise InputError(f"target {str(self)!r} is a {type(found).__name__}, which cannot be called")
         return found
 
-    def _import(self) -> ModuleType:
-        if self.root is not None:
-            _add_to_path(str(self.root))
-        if not self.travels:
-            return importlib.import_module(self.import_name)
-        name = self.private_name
-        if name not in sys.modules:
-            module = sys.modules[name] = ModuleType(name)
-            module.__file__, module.__package__ = str(self.file), name.rpartition(".")[0]
-            try:
-                exec(compile(self.source, str(self.file), "exec", dont_inherit=True), module.__dict__)
-            except BaseException:
-                del sys.modules[name]
-                raise
-        return sys.modules[name]
-
-
-def _add_to_path(folder: str) -> None:
-    """After what is installed, but before the folders of earlier recipes, whose modules may have the same names."""
-    if folder in sys.path and folder not in added_folders:
-        return
-    added_folders.add(folder)
-    earlier = [entry for entry in sys.path if entry in added_folders and entry != folder]
-    sys.path[:] = [*(entry for entry in sys.path if entry not in added_folders), folder, *earlier]
-
 
 def as_target(value: Any) -> Any:
     """`value`, with "module:name" looked up from the current folder."""
@@ -125,13 +134,11 @@ def as_target(value: Any) -> Any:
 
 
 def code_name(code: Any) -> str:
+    """The "module:name" of a target, function or class, or of an object's class."""
     if isinstance(code, Target):
         return str(code)
-    code = _unwrapped(code)
-    return f"{code.__module__}:{code.__qualname__}"
-
-
-def _unwrapped(code: Any) -> Any:
     while isinstance(code, functools.partial):
         code = code.func
-    return code if hasattr(code, "__qualname__") and hasattr(code, "__module__") else type(code)
+    if not (hasattr(code, "__qualname__") and hasattr(code, "__module__")):
+        code = type(code)
+    return f"{code.__module__}:{code.__qualname__}"

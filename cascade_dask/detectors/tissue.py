@@ -6,25 +6,38 @@ from pathlib import Path
 import numpy as np
 
 from cascade_dask import units, validation
-from cascade_dask.detectors.base import Detector, Filter, InputSpec, Scorer, View, existing_file, file_digest
+from cascade_dask.detectors.base import Detector, Filter, InputSpec, Scorer, View, existing_file
 from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.image import Array
 
 _MAX_SMOOTH = 256
-HEST_REPOSITORY, HEST_FILE = "MahmoodLab/hest-tissue-seg", "deeplabv3_seg_v4.ckpt"
+HEST_REPOSITORY = "MahmoodLab/hest-tissue-seg"
+HEST_FILE = "deeplabv3_seg_v4.ckpt"
 _HEST_TILE = 512
-_HEST_PIXEL_UM = (0.8, 2.5)
+# HEST was trained on pixels of 1 and 2 µm. A slide's levels seldom have exactly those.
+_HEST_FINEST_UM = 0.8
+_HEST_COARSEST_UM = 2.5
 
 
 @dataclass(frozen=True)
 class Tissue(Detector):
-    """Scores from 0 to 1 by chroma, the spread between the red, green and blue values.
+    """Stained tissue on a bright-field slide, scored from 0 to 1.
 
-    Glass, white fill and black fill are all grey, so they score near 0. Chroma is averaged over `smooth` pixels
-    (or a length) on each side, and scores 0.5 where it is `chroma` of the full range.
+    By default the score comes from chroma, the spread between the red, green and blue values. Glass, white fill and
+    black fill are all grey, so they score near 0.
 
-    `model="hest"` runs HEST's network instead, on tiles of 512 pixels of 1 to 2 µm; `strict=False` allows other
-    or unknown sizes. Its checkpoint comes from `path`, or else from Hugging Face, under its own non-commercial licence.
+    Parameters
+    ----------
+    chroma : float, default 0.05
+        The chroma that scores 0.5, as a share of the full range.
+    smooth : int or str, default 4
+        Chroma is averaged over this many pixels, or this length, on each side.
+    model : {"chroma", "hest"}, default "chroma"
+        "hest" runs HEST's network instead, on tiles of 512 pixels of 1 to 2 µm.
+    path : str or path, optional
+        HEST's checkpoint. Left out, it is fetched from Hugging Face, under its own non-commercial licence.
+    strict : bool, default True
+        False lets HEST run on pixels of another or an unknown size.
     """
 
     kind = "tissue"
@@ -51,9 +64,6 @@ class Tissue(Detector):
     def uses_gpu(self) -> bool:
         return self.model == "hest"
 
-    def fingerprint(self) -> str:
-        return file_digest(self.path) if self.path else ""
-
     @property
     def is_cheap(self) -> bool:
         return not self.uses_gpu
@@ -69,13 +79,13 @@ class Tissue(Detector):
             return self._hest(view, device, pixel_um)
         radius = round(units.in_voxels("smooth", self.smooth, pixel_um))
         validation.whole("smooth, in pixels,", radius, 0, _MAX_SMOOTH)
-        half = np.float32(self.chroma * np.iinfo(view.dtype).max * (2 * radius + 1) ** 2)
+        half_way = np.float32(self.chroma * np.iinfo(view.dtype).max * (2 * radius + 1) ** 2)
 
         def score(voxels: Array) -> Array:
             red, green, blue = voxels[:3]
             spread = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
             total = _window_sums(spread, radius).astype(np.float32)
-            return np.asarray(total / (total + half))
+            return np.asarray(total / (total + half_way))
 
         return Filter(InputSpec.known((radius, radius)), score)
 
@@ -87,7 +97,7 @@ class Tissue(Detector):
                 "HEST takes pixels of 1 to 2 µm, and the image does not state its own. "
                 "Give voxel_size (--voxel-size), or set strict = false if they are of that size."
             )
-        if self.strict and pixel_um and not _HEST_PIXEL_UM[0] <= pixel_um <= _HEST_PIXEL_UM[1]:
+        if self.strict and pixel_um and not _HEST_FINEST_UM <= pixel_um <= _HEST_COARSEST_UM:
             raise InputError(
                 f"HEST takes pixels of 1 to 2 µm, but this level's are {pixel_um:.3g} µm. "
                 'Set level to "1 um" or "2 um", or set strict = false.'
@@ -95,7 +105,7 @@ class Tissue(Detector):
         path = self.path or _fetch_hest()
 
         from cascade_dask.detectors.architectures import hest
-        from cascade_dask.detectors.network import Network
+        from cascade_dask.detectors.torch.network import Network
 
         # Its pooling sees the whole tile, so no halo would be enough; its authors use none.
         input_spec = InputSpec(2, (0, 0), (1, 1), tile=(_HEST_TILE, _HEST_TILE))
@@ -110,12 +120,13 @@ def _fetch_hest() -> str:
 
 
 def _window_sums(plane: Array, radius: int) -> Array:
-    """Sums over squares. They are in integers so that no rounding depends on where a block starts."""
+    """The sum of the square around each pixel, in integers so that no rounding depends on where a block starts."""
     width = 2 * radius + 1
     sums = np.pad(plane, radius, mode="edge").astype(np.min_scalar_type(np.iinfo(plane.dtype).max * width**2))
     for _ in range(2):
         # Windows of 1, 2, 4, ... rows double up, and the bits of the width pick among them.
-        rows, start = len(sums) - width + 1, 0
+        rows = len(sums) - width + 1
+        start = 0
         total = np.zeros_like(sums[:rows])
         for span in (1 << bit for bit in range(width.bit_length())):
             if width & span:

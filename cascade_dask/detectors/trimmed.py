@@ -10,7 +10,7 @@ from cascade_dask.image import Array
 
 
 class Trimmed(Scorer):
-    """Calls `function(voxels, keep, threshold)` for the scores in the box `keep` of the voxels."""
+    """A scorer that returns each patch without its halo. `function(voxels, keep, threshold)` scores the box `keep`."""
 
     def __init__(self, halo: Shape, function: Callable[[Array, Box, float | None], Array]) -> None:
         self.input_spec = InputSpec(len(halo), halo, (1,) * len(halo), trim=halo)
@@ -22,14 +22,15 @@ class Trimmed(Scorer):
 
 
 def unpadded(patch: Patch, halo: Shape, stride: int = 1) -> tuple[Array, Box]:
-    """A patch's voxels inside the image, since each model has its own way with edges; and their box without the halo.
+    """A patch's voxels inside the image, and their box without the halo.
 
-    The image's edge is rounded up to `stride`.
+    The padding is left out since each model has its own way with edges. The image's edge is rounded up to `stride`.
     """
     cell = (stride,) * len(halo)
     extent = Box.of(patch.extent[-len(halo) :]).cells(cell).scale(cell)
     box = Box(*(corner[-len(halo) :] for corner in patch.box))
-    held, keep = box.intersect(extent), box.grow([-n for n in halo])
+    held = box.intersect(extent)
+    keep = box.grow([-n for n in halo])
     return patch.voxels[:, *held.within(box)], relative(keep, held)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from cascade_dask.image import Array
 from cascade_dask.training.marks import (
     BACKGROUND,
     OBJECT,
+    UNLABELLED,
     Marks,
     bounds,
     cell_box,
@@ -32,7 +34,7 @@ MAX_VALUES = 2**28
 
 @dataclass(frozen=True)
 class Example:
-    """`voxels` has shape (channels, *axes of the model). `train` and `test` are marks with its spatial shape."""
+    """A labelled part of a level. `voxels` has shape (channels, *axes); `train` and `test` are marks on them."""
 
     voxels: Array
     train: Array
@@ -45,7 +47,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Split:
-    """Marks of each class are held out from `cuts[mark]` on, along `axis`, in level-0 voxels."""
+    """Which marks are held out: those of each class from `cuts[mark]` on, along `axis`, in level-0 voxels."""
 
     axis: int
     cuts: dict[int, int]
@@ -98,14 +100,15 @@ def read_examples(
     marks: Marks, split: Split, view: View, index: int, step: Sequence[float] | None, halo: Shape, seed: int
 ) -> list[Example]:
     """The examples of level `index`, shrunk by `step`, for a model with `halo`. One with fewer axes gets planes."""
-    image, level = view.image, view.level
-    tile = cell_shape(image.axes, *((64, 256) if len(halo) == 3 else (8, 1024)))
+    image = view.image
+    tile = cell_shape(image.axes, depth=64, side=256) if len(halo) == 3 else cell_shape(image.axes, depth=8, side=1024)
     members: dict[Box, list[Box]] = defaultdict(list)
     for cell in marks.cells:
         for place in parent_box(cell, view).cells(tile).points():
             members[cell_box(place, tile)].append(cell)
     examples: list[Example] = []
-    room, lead = MAX_VALUES, len(tile) - len(halo)
+    room = MAX_VALUES
+    lead = len(tile) - len(halo)
     for box in _in_turn(members, split, seed):
         if room <= 0:
             break
@@ -114,13 +117,13 @@ def read_examples(
             continue
         inner = bounds(reduced)
         core = Box.between(np.add(inner.lo, box.lo), np.add(inner.hi, box.lo))
-        outer = core.grow((0,) * lead + halo).intersect(Box.of(level.shape))
+        outer = core.grow((0,) * lead + halo).intersect(Box.of(view.level.shape))
         voxels = image.source(index, step=step).read(outer, view.picked)
         if voxels.dtype.kind == "f" and not np.isfinite(voxels).all():
             raise InputError(f"level {index} holds NaN or infinity in {outer.describe(image.axes)}. Replace them.")
         placed = np.zeros(outer.shape, np.uint8)
         placed[core.within(outer)] = reduced[inner.slices]
-        test = placed * split.held_out(placed, outer, view)
+        test = np.where(split.held_out(placed, outer, view), placed, np.uint8(UNLABELLED))
         train = placed - test
         planes = [plane for plane in np.ndindex(outer.shape[:lead]) if placed[plane].any()]
         examples += [Example(voxels[:, *plane], train[plane], test[plane]) for plane in planes]
@@ -130,14 +133,25 @@ def read_examples(
 
 def _in_turn(members: dict[Box, list[Box]], split: Split, seed: int) -> Iterator[Box]:
     """The tiles in a seeded order, in which three that hold objects come for each that holds none."""
-    rng, tiles = np.random.default_rng(seed), sorted(members)
-    ranks = {True: iter(range(len(tiles))), False: iter(range(0, 3 * len(tiles), 3))}
-    shuffled = [tiles[i] for i in rng.permutation(len(tiles))]
-    rank = {tile: next(ranks[not split.with_objects.isdisjoint(members[tile])]) for tile in shuffled}
-    return iter(sorted(shuffled, key=rank.__getitem__))
+    tiles = sorted(members)
+    filled_ranks = itertools.count()
+    empty_ranks = itertools.count(step=3)
+    rank = {}
+    for index in np.random.default_rng(seed).permutation(len(tiles)):
+        is_empty = split.with_objects.isdisjoint(members[tiles[index]])
+        rank[tiles[index]] = next(empty_ranks if is_empty else filled_ranks)
+    return iter(sorted(rank, key=rank.__getitem__))
+
+
+def mean_and_std(planes: list[Array]) -> tuple[Array, Array]:
+    """Those of each channel, in a sample of planes of shape (channels, y, x). A constant channel's spread is 1."""
+    sample = np.concatenate([plane[:, ::4, ::4].reshape(len(plane), -1) for plane in planes], 1)
+    std = sample.std(1, np.float64)
+    return sample.mean(1, np.float64), np.where(std > 0, std, 1)
 
 
 def _gather(marks: Marks, cells: list[Box], box: Box, view: View) -> Array:
+    """The marks of some level-0 `cells`, in `box` of the view's level."""
     gathered = np.zeros(box.shape, np.uint8)
     for cell in cells:
         parent = parent_box(cell, view)

@@ -14,23 +14,30 @@ from cascade_dask.detectors.pixels.trees import Classifier, Trees
 from cascade_dask.geometry import Box
 from cascade_dask.image import Array
 from cascade_dask.training.examples import Example
-from cascade_dask.training.marks import BACKGROUND, OBJECT, bounds
+from cascade_dask.training.marks import BACKGROUND, OBJECT, UNLABELLED, bounds
 
 SCALES = {1: (0.7, 1.6, 4.0, 10.0), 2: (0.7, 1.6, 4.0, 10.0), 3: (0.7, 1.6, 3.5)}
+"""The default sigmas, by the number of axes that are filtered."""
 
 _SAMPLES = 8000
+"""The voxels of each class that are drawn at first."""
 _ROUNDS = 3
+"""How often voxels that a draft gets wrong are added."""
 _DRAFT_TREES = 24
 _LEAF = 3
+"""The fewest voxels in a leaf, where each class has at least 20 times as many."""
 
 
 class ForestTrainer:
-    """One level's forest. `assumed` says that the background may hide objects."""
+    """The trainer of one level's forest. `assumed` says that the background may hide objects."""
 
     def __init__(
         self, view: View, ndim: int, scales: Sequence[float] | None, trees: int, assumed: bool, seed: int
     ) -> None:
-        self.view, self.trees, self.assumed, self.seed = view, trees, assumed, seed
+        self.view = view
+        self.trees = trees
+        self.assumed = assumed
+        self.seed = seed
         self.selection = [(family, scale, ndim == 3) for family in FAMILIES for scale in scales or SCALES[ndim]]
         self.features = Features.of(self.selection, view.channels)
         self.halo = self.features.halo[-ndim:]
@@ -40,10 +47,13 @@ class ForestTrainer:
         return any(sum(np.count_nonzero(e.train == mark) for e in examples) < _SAMPLES for mark in (BACKGROUND, OBJECT))
 
     def fit(self, examples: list[Example], path: Path, advance: Callable[[], None]) -> None:
-        """Start from a sample of each class. Then add hard voxels: those that a draft gets wrong, or, where
-        the background is only assumed and a draft may know better, those that ring the objects.
+        """Fit the forest to a sample of each class and to hard voxels, and write it.
+
+        Hard voxels are those that a draft gets wrong. Where the background is only assumed, a draft may know
+        better than the marks, and they are the voxels that ring the objects.
         """
-        examples, rng = [example for example in examples if example.train.any()], np.random.default_rng(self.seed)
+        examples = [example for example in examples if example.train.any()]
+        rng = np.random.default_rng(self.seed)
         unused = [example.train.copy() for example in examples]
         drawn = [_draw([marks == mark for marks in unused], _SAMPLES, rng) for mark in (BACKGROUND, OBJECT)]
         values, wanted = self._sample(examples, [np.r_[a, b] for a, b in zip(*drawn, strict=True)], unused)
@@ -54,8 +64,9 @@ class ForestTrainer:
                 hard = [(marks == BACKGROUND) & _rim(e.marks) for e, marks in zip(examples, unused, strict=True)]
             else:
                 hard = self._wrong(examples, unused, values, wanted)
-            more = self._sample(examples, _draw(hard, _SAMPLES // 2, rng), unused)
-            values, wanted = np.r_[values, more[0]], np.r_[wanted, more[1]]
+            more_values, more_wanted = self._sample(examples, _draw(hard, _SAMPLES // 2, rng), unused)
+            values = np.r_[values, more_values]
+            wanted = np.r_[wanted, more_wanted]
             advance()
         trees = self._use(self._grow(values, wanted, self.trees))
         write_model(path, Card.of("forest", self.view, self.halo, {"features": self.selection}), vars(trees))
@@ -66,8 +77,12 @@ class ForestTrainer:
 
     def _without_unmarked_objects(self, values: Array, wanted: Array) -> tuple[Array, Array]:
         """Drop the background that a draft which never saw it takes for an object."""
-        kept, odd = np.ones(len(wanted), bool), np.cumsum(~wanted) % 2 == 1
-        for half in (~wanted & odd, ~wanted & ~odd) if (~wanted).sum() > 1 else ():
+        background = ~wanted
+        if background.sum() < 2:
+            return values, wanted
+        kept = np.ones(len(wanted), bool)
+        odd = np.cumsum(background) % 2 == 1
+        for half in (background & odd, background & ~odd):
             kept[half] = ~self._grow(values[~half], wanted[~half], _DRAFT_TREES).predict(values[half])
         return (values, wanted) if wanted[kept].all() else (values[kept], wanted[kept])
 
@@ -77,6 +92,7 @@ class ForestTrainer:
         return forest.fit(values, wanted)
 
     def _use(self, forest: RandomForestClassifier) -> Trees:
+        """Score with `forest` from now on, and return its trees."""
         trees = Trees.from_sklearn(forest)
         self.classifier = Classifier(self.features, trees)
         return trees
@@ -95,13 +111,14 @@ class ForestTrainer:
 
     def _sample(self, examples: list[Example], places: list[Array], unused: list[Array]) -> tuple[Array, Array]:
         """The features and classes at flat `places` of each example, which are struck from `unused`."""
-        values, wanted = [np.empty((0, self.features.columns), np.float32)], [np.empty(0, bool)]
+        values = [np.empty((0, self.features.columns), np.float32)]
+        wanted = [np.empty(0, bool)]
         for example, flat, marks in zip(examples, places, unused, strict=True):
             if len(flat):
                 points = np.stack(np.unravel_index(flat, marks.shape), 1)
                 values.append(self.features.at(example.voxels, points))
                 wanted.append(marks[*points.T] == OBJECT)
-                marks[*points.T] = 0
+                marks[*points.T] = UNLABELLED
         return np.concatenate(values), np.concatenate(wanted)
 
 

@@ -28,6 +28,7 @@ def open_marks(
     seed: int,
     storage_options: Mapping[str, Any] | None,
 ) -> Marks:
+    """The marks in `labels`, which are an image or a table of points. The options are those of `train`."""
     base = image.levels[0]
     background = None if background is None else validation.whole("background", background)
     if label is not None and validation.whole("label", label, 1) == background:
@@ -41,10 +42,11 @@ def open_marks(
         raise InputError("points have no values, so label does not apply, and background can only be 0")
     if diameter is None:
         raise InputError('points need the objects\' diameter (--diameter), in level-0 voxels or as in "12 um"')
-    given = zip(validation.per_axis("diameter", diameter, image.axes, 0), base.voxel_size or [None] * 4, strict=False)
+    diameters = validation.per_axis("diameter", diameter, image.axes, 0)
+    voxel_size = base.voxel_size or (None,) * len(image.axes)
     sizes = [
-        validation.number("diameter, in voxels,", units.in_voxels("diameter", *pair), 0, _MAX_DIAMETER)
-        for pair in given
+        validation.number("diameter, in voxels,", units.in_voxels("diameter", given, um), 0, _MAX_DIAMETER)
+        for given, um in zip(diameters, voxel_size, strict=True)
     ]
     radii = np.where(np.array(image.axes) == "t", 0, sizes) / 2
     if radii.max() < 0.5:

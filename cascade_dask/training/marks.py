@@ -28,14 +28,17 @@ class Marks(ABC):
         """The marks of one of `cells`, as uint8."""
 
     def place(self, indices: set[Shape], cell: Shape, region: Box) -> None:
+        """Set `cells` to those at these `indices` of a grid of shape `cell`, cut to `region`."""
         self.cells = [cell_box(index, cell).intersect(region) for index in sorted(indices)]
 
 
 def cell_shape(axes: tuple[str, ...], depth: int = 16, side: int = 256) -> Shape:
+    """The shape of a cell of the grid on which marks are read: one time, `depth` planes, and `side` pixels."""
     return tuple({"t": 1, "z": depth}.get(name, side) for name in axes)
 
 
 def cell_box(index: Shape, cell: Shape) -> Box:
+    """The box of the cell at `index` of a grid of shape `cell`."""
     return Box(index, tuple(i + 1 for i in index)).scale(cell)
 
 
@@ -52,6 +55,7 @@ def parents(voxels: Array, axis: int, view: View) -> Array:
 
 
 def parent_box(box: Box, view: View) -> Box:
+    """The box of the view's level that holds a level-0 box."""
     ends = [parents(np.array([lo, hi - 1]), a, view) for a, (lo, hi) in enumerate(zip(*box, strict=True))]
     return Box.between((first for first, _ in ends), (last + 1 for _, last in ends))
 

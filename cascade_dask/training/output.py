@@ -15,7 +15,9 @@ from cascade_dask.storage.contents import Contents
 from cascade_dask.storage.folder import Folder
 from cascade_dask.storage.guard import Kind, check_entries, check_output, marked, places_of
 
-RECIPE, REPORT, CHECKPOINT = "recipe.toml", "training.json", "checkpoint.safetensors"
+RECIPE = "recipe.toml"
+REPORT = "training.json"
+CHECKPOINT = "checkpoint.safetensors"
 CHECKPOINT_KEY = "cascade-dask checkpoint"
 """Names a checkpoint's notes in its metadata, which safetensors puts first in the file."""
 

@@ -12,12 +12,16 @@ from cascade_dask.training.marks import BACKGROUND, OBJECT, UNLABELLED, Marks, a
 
 
 class Painted(Marks):
-    """`background` is the value that marks background; unless it is 0, 0 is unlabelled. Left out, the labels
-    are a mask that is trusted near its objects only. `label` is the object's value.
+    """The marks in a label image. `label` is the objects' value.
+
+    `background` is the value that marks background; unless it is 0, 0 is unlabelled. Left out, the labels are a mask
+    that is trusted near its objects only.
     """
 
     def __init__(self, image: Image, region: Box | None, background: int | None, label: int | None, seed: int) -> None:
-        self.image, self.background, self.label = image, background, label
+        self.image = image
+        self.background = background
+        self.label = label
         self.whole = region or Box.of(image.levels[0].shape)
         self.cell = cell_shape(image.axes)
         self.planes: dict[Shape, set[Shape]] = defaultdict(set)
@@ -38,7 +42,12 @@ class Painted(Marks):
 
     def read(self, cell: Box) -> Array:
         values = read_labels(self.image, cell)
-        wanted = (values != 0) & (values != (self.background or 0)) if self.label is None else values == self.label
+        if self.label is not None:
+            wanted = values == self.label
+        elif self.background:
+            wanted = (values != 0) & (values != self.background)
+        else:
+            wanted = values != 0
         marks = np.where(wanted, np.uint8(OBJECT), np.uint8(BACKGROUND))
         if self.background:
             marks[values == 0] = UNLABELLED
@@ -63,7 +72,8 @@ class Painted(Marks):
 
     def _check(self, census: Census) -> None:
         values = census.values
-        name, shown = self.image.location, ", ".join(map(str, sorted(values)[:MAX_CLASSES]))
+        name = self.image.location
+        shown = ", ".join(map(str, sorted(values)[:MAX_CLASSES]))
         if not values:
             raise InputError(f"the labels in {name} are 0 in all of {self.whole.describe(self.image.axes)}")
         for key, value in (("background", self.background), ("label", self.label)):
@@ -79,7 +89,7 @@ class Painted(Marks):
     def _neighbours(self) -> dict[Shape, set[Shape]]:
         """The painted planes of each cell and of those beside it in the plane."""
         near: dict[Shape, set[Shape]] = defaultdict(set)
-        step = [int(name in "yx") for name in self.image.axes]
+        step = [1 if name in "yx" else 0 for name in self.image.axes]
         for index, planes in self.planes.items():
             around = cell_box(index, (1,) * len(step)).grow(step).intersect(self.whole.cells(self.cell))
             for other in around.points():

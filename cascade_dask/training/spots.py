@@ -8,24 +8,25 @@ from cascade_dask.image import Array, Image
 from cascade_dask.training.marks import BACKGROUND, OBJECT, UNLABELLED, Marks, any_cells, cell_shape
 
 # In radii. A click misses the centre and objects vary, so a shell around each ball stays unlabelled.
-_CORE, _SHELL, _SURROUNDINGS = 0.7, 1.5, 8.0
+_CORE = 0.7
+_SHELL = 1.5
+_SURROUNDINGS = 8.0
 
 
 class Spots(Marks):
-    """A ball of `radii` around each point is object. Background is assumed near points, or known if `complete`."""
+    """The marks of points: a ball around each is object. Background is assumed near them, or known if `complete`."""
 
     def __init__(self, points: Array, radii: Array, image: Image, region: Box, complete: bool, seed: int) -> None:
-        self.points, self.radii, self.complete = (
-            np.floor(points + 0.5).astype(np.int64),
-            np.maximum(radii, 1e-3),
-            complete,
-        )
+        self.points = np.floor(points + 0.5).astype(np.int64)
+        self.radii = np.maximum(radii, 1e-3)  # That along time is 0, and is divided by.
+        self.complete = complete
         self.assumed = not complete
         grid = Grid(image.levels[0].shape, cell_shape(image.axes))
         self.far = (self.radii * _SURROUNDINGS).astype(np.int64)
         self.span = np.array(grid.cell) + self.far
         self.tree = KDTree(self.points / self.span)
-        lo, hi = np.maximum(self.points - self.far, region.lo), np.minimum(self.points + self.far + 1, region.hi)
+        lo = np.maximum(self.points - self.far, region.lo)
+        hi = np.minimum(self.points + self.far + 1, region.hi)
         indices = set(map(tuple, grid.indices(grid.touched(lo, hi)).tolist()))
         self.place(indices | (any_cells(region, grid.cell, seed) if complete else set()), grid.cell, region)
         count = int(region.holds(self.points).sum())
@@ -36,9 +37,10 @@ class Spots(Marks):
     def read(self, cell: Box) -> Array:
         marks = np.full(cell.shape, BACKGROUND if self.complete else UNLABELLED, np.uint8)
         points = self.points[self.tree.query_ball_point(np.add(cell.lo, cell.hi) / 2 / self.span, 1, p=np.inf)]
-        for point in points[: 0 if self.complete else None]:
-            if (box := Box.between(point - self.far, point + self.far + 1).intersect(cell)).size:
-                marks[box.within(cell)] = BACKGROUND
+        if not self.complete:
+            for point in points:
+                if (box := Box.between(point - self.far, point + self.far + 1).intersect(cell)).size:
+                    marks[box.within(cell)] = BACKGROUND
         for share, mark in ((_SHELL, UNLABELLED), (_CORE, OBJECT)):
             radii = self.radii * share
             for point in points:

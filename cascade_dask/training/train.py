@@ -6,7 +6,6 @@ import json
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,7 +13,7 @@ from cascade_dask import __version__, validation
 from cascade_dask.cascade import Cascade, Stage
 from cascade_dask.detectors import Forest, UNet
 from cascade_dask.detectors.base import View
-from cascade_dask.detectors.unet import ENCODERS
+from cascade_dask.detectors.torch.unet import ENCODERS
 from cascade_dask.engine.stages import ResolvedStage, resolve_stages
 from cascade_dask.errors import InputError, RunError, wrap_errors
 from cascade_dask.geometry import Box, Shape
@@ -29,8 +28,7 @@ from cascade_dask.training.assess import assess, least_size
 from cascade_dask.training.examples import Example, Split, read_examples
 from cascade_dask.training.labels import open_marks
 from cascade_dask.training.marks import BACKGROUND, OBJECT, Marks
-
-FORMAT_VERSION = 1
+from cascade_dask.training.trained import FORMAT_VERSION, Training
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "forest": {"trees": 100, "scales": None, "ndim": None},
@@ -41,6 +39,8 @@ _THICK = 4
 
 
 class Trainer(Protocol):
+    """Fits one level's model, in `steps` steps. The model needs `halo` around what it scores."""
+
     halo: Shape
     steps: int
 
@@ -52,15 +52,6 @@ class Trainer(Protocol):
 
     def wants_all(self, examples: list[Example]) -> bool:
         """Whether to fit again with the held-out labels too, once they have given their score."""
-
-
-@dataclass(frozen=True)
-class Training:
-    """`report` is the content of training.json."""
-
-    recipe: Path
-    cascade: Cascade
-    report: dict[str, Any]
 
 
 def train(
@@ -82,18 +73,53 @@ def train(
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Training:
-    """Train a "forest" or a "unet" for each of `levels`, and write the models and their recipe to the folder `out`.
+    """Train a model for each of `levels`, and write the models and their recipe to a folder.
 
-    `labels` lie on level 0: a mask; strokes, where `background` is the value of background strokes and 0 is
-    unlabelled; or a table of points, with the objects' `diameter`. `background=0` says that all objects are labelled.
-    `label` picks the objects' value among several. `region` limits the labels used. The share `holdout` of them, at
-    one side of the image, is kept for scoring. `storage_options` are those of `labels`.
+    Parameters
+    ----------
+    kind : {"forest", "unet", "ssd"}
+        The kind of model.
+    image : str, path, array or Image
+        Anything that `open_image` takes. For an SSD, also a folder, pattern or list of files with a frame each.
+    labels : str, path, array or table
+        Labels on level 0: a mask, strokes or a table of points. For an SSD: instance masks, a table of boxes, COCO or
+        Pascal VOC.
+    out : str or path
+        The folder to write. An SSD that was stopped resumes from it.
+    levels : int, str or sequence of them, optional
+        The levels to train on, by index or by voxel size. By default 2 and 0; for an SSD, only 0.
+    channel : int, str or sequence of them, optional
+        The channels that the models see. By default, all.
+    background : int, optional
+        For strokes, the value of the background strokes; 0 is then unlabelled. 0 says that all objects are labelled.
+    label : int, optional
+        The objects' value, where the labels hold several.
+    diameter : float, str or sequence of them, optional
+        For points, the objects' size, in voxels of level 0 or as in "12 um".
+    region : str or sequence, optional
+        The part of the labels to use.
+    holdout : float, default 0.2
+        The share of the labels that is kept for scoring: one side of the image, or some of an SSD's frames.
+    seed : int, default 0
+        Fixes every random choice.
+    overwrite : bool, default False
+        Whether to replace an earlier training in `out`.
+    progress : bool, default True
+        Whether to show progress.
+    storage_options : mapping, optional
+        How to reach remote `labels`, and an SSD's frames.
+    **options
+        For a forest, `trees`, `scales` and `ndim`. For a U-Net, `steps`, `encoder`, `depth` and `pretrained`. For an
+        SSD, `backbone`, `steps`, `scales`, `shrink` and `pretrained`. For all, `axes`, `time`, `series` and
+        `voxel_size`, as in `open_image`.
 
-    A forest takes the options `trees`, `scales` and `ndim`; a U-Net takes `steps`, `encoder`, `depth` and `pretrained`.
-    `axes`, `time`, `series` and `voxel_size` are as in `open_image`.
-    `levels` is 2 and 0 by default. For an "ssd", see `cascade_dask.training.ssd.train.train_ssd`.
+    Returns
+    -------
+    Training
+        The path of the `recipe`, its `cascade`, and the `report` of held-out scores.
     """
-    if (kind := validation.choice("kind", kind, [*_OPTIONS, "ssd"])) == "ssd":
+    kind = validation.choice("kind", kind, [*_OPTIONS, "ssd"])
+    if kind == "ssd":
         from cascade_dask.training.ssd.train import train_ssd
 
         options |= {"background": background, "label": label, "diameter": diameter, "region": region}
@@ -104,10 +130,12 @@ def train(
         )
     options = {key: value for key, value in options.items() if value is not None}
     image = open_image(image, **{key: options.pop(key) for key in Opening.__annotations__ if key in options})
-    for key in options.keys() - _OPTIONS[kind].keys():
+    if unknown := options.keys() - _OPTIONS[kind].keys():
+        key = min(unknown)
         raise InputError(f"{key} is not an option of the {kind}. {validation.nearest(key, _OPTIONS[kind])}")
     options = _OPTIONS[kind] | options
-    holdout, seed = validation.number("holdout", holdout, 0, 0.9), validation.whole("seed", seed, 0, 2**32 - 1)
+    holdout = validation.number("holdout", holdout, 0, 0.9)
+    seed = validation.whole("seed", seed, 0, 2**32 - 1)
     chosen = _levels((2, 0) if levels is None else levels, image)
     channels = image.channel_indices(channel)
     folder = output.check(out, [image, labels], overwrite)
@@ -122,15 +150,19 @@ def train(
         )
         split = Split.of(marks, image.axes, holdout)
         shown.finish(f"read as {marks.meaning}")
-        stages, reports = [], []
-        for name, bound in chosen:
-            index, is_gate = bound.level_index, name != chosen[-1][0]
-            view = View(image, bound.level, channels, open_marked)
-            started, path = time.monotonic(), scratch / output.model_name(index)
+        stages = []
+        reports = []
+        last_name, _ = chosen[-1]
+        for name, resolved in chosen:
+            index = resolved.level_index
+            is_gate = name != last_name
+            view = View(image, resolved.level, channels, open_marked)
+            path = scratch / output.model_name(index)
+            started = time.monotonic()
             shown.start(f"level {index}", "steps")
             shown.note("reading the labelled parts")
             trainer = _trainer(kind, view, is_gate, marks, seed, options)
-            examples = read_examples(marks, split, view, index, bound.step, trainer.halo, seed)
+            examples = read_examples(marks, split, view, index, resolved.step, trainer.halo, seed)
             report = _train_level(trainer, examples, index, is_gate, marks.assumed, path, shown)
             detector = (Forest if kind == "forest" else UNet)(path)
             stages.append(Stage(detector, name, report["threshold"], min_size=report["min_size"], channel=channel))
@@ -146,16 +178,16 @@ def train(
 
 
 def _levels(levels: Any, image: Image) -> list[tuple[int | str, ResolvedStage]]:
-    """Coarse to fine, each with its name in the recipe: an index, or the size of one between two of the image's."""
+    """The levels from coarse to fine, each with its name in the recipe: an index, or a size between two levels'."""
     chosen: dict[int, tuple[int | str, ResolvedStage]] = {}
     for level in validation.listed(levels):
-        bound = resolve_stages(Cascade([Stage(abs, level)]), image)[0]
-        name = bound.level_index if bound.step is None else level
-        other, first = chosen.setdefault(bound.level_index, (name, bound))
-        if first.level != bound.level:
+        resolved = resolve_stages(Cascade([Stage(abs, level)]), image)[0]
+        name = resolved.level_index if resolved.step is None else level
+        other, first = chosen.setdefault(resolved.level_index, (name, resolved))
+        if first.level != resolved.level:
             raise InputError(
-                f"the levels {other!r} and {level!r} are both read from level {bound.level_index}, so the gate would "
-                f"save no reading. Give level {bound.level_index + 1} or a coarser one for the gate."
+                f"the levels {other!r} and {level!r} are both read from level {resolved.level_index}, so the gate "
+                f"would save no reading. Give level {resolved.level_index + 1} or a coarser one for the gate."
             )
     if not chosen:
         raise InputError("levels is empty, but must name one or more, as in 2,0")
@@ -164,40 +196,55 @@ def _levels(levels: Any, image: Image) -> list[tuple[int | str, ResolvedStage]]:
 
 def _trainer(kind: str, view: View, is_gate: bool, marks: Marks, seed: int, options: dict[str, Any]) -> Trainer:
     if kind == "forest":
-        from cascade_dask.detectors.pixels.trees import MAX_TREES
-        from cascade_dask.training.forest import ForestTrainer
+        return _forest_trainer(view, marks, seed, options)
+    return _unet_trainer(view, is_gate, seed, options)
 
-        size, ndim = view.voxel_size, len(view.axes)
-        thick = ndim == 3 and (view.level.shape[-3] == 1 or bool(size and size[0] >= _THICK * size[-1]))
-        ndim = validation.whole(
-            "ndim", ndim - thick if options["ndim"] is None else options["ndim"], min(ndim, 2), ndim
-        )
-        scales = (
-            None
-            if options["scales"] is None
-            else [validation.number("scales", s) for s in validation.listed(options["scales"])]
-        )
-        return ForestTrainer(
-            view, ndim, scales, validation.whole("trees", options["trees"], 1, MAX_TREES), marks.assumed, seed
-        )
+
+def _forest_trainer(view: View, marks: Marks, seed: int, options: dict[str, Any]) -> Trainer:
+    from cascade_dask.detectors.pixels.trees import MAX_TREES
+    from cascade_dask.training.forest import ForestTrainer
+
+    axes = len(view.axes)
+    if options["ndim"] is not None:
+        ndim = validation.whole("ndim", options["ndim"], min(axes, 2), axes)
+    elif axes == 3 and _has_thick_sections(view):
+        ndim = 2
+    else:
+        ndim = axes
+    scales = None
+    if options["scales"] is not None:
+        scales = [validation.number("scales", scale) for scale in validation.listed(options["scales"])]
+    trees = validation.whole("trees", options["trees"], 1, MAX_TREES)
+    return ForestTrainer(view, ndim, scales, trees, marks.assumed, seed)
+
+
+def _has_thick_sections(view: View) -> bool:
+    if view.level.shape[-3] == 1:
+        return True
+    if view.voxel_size is None:
+        return False
+    thickness, _, pixel = view.voxel_size
+    return thickness >= _THICK * pixel
+
+
+def _unet_trainer(view: View, is_gate: bool, seed: int, options: dict[str, Any]) -> Trainer:
     if len(view.axes) < 2:
         raise InputError("a U-Net takes planes, but the image has one axis. Train a forest.")
-    steps, pretrained = (
-        validation.whole("steps", options["steps"], 1),
-        validation.flag("pretrained", options["pretrained"]),
-    )
-    # Objects span fewer pixels at a gate's level, so it needs less context.
-    depth = validation.whole("depth", 4 - is_gate if options["depth"] is None else options["depth"], 2, 5)
+    steps = validation.whole("steps", options["steps"], 1)
+    pretrained = validation.flag("pretrained", options["pretrained"])
+    usual_depth = 3 if is_gate else 4  # Objects span fewer pixels at a gate's level, so it needs less context.
+    depth = validation.whole("depth", usual_depth if options["depth"] is None else options["depth"], 2, 5)
     encoder = validation.choice("encoder", options["encoder"], ENCODERS)
 
     from cascade_dask.training.unet import UNetTrainer
 
-    return UNetTrainer(view, encoder, depth, steps, pretrained, is_gate, seed)
+    return UNetTrainer.create(view, encoder, depth, steps, pretrained, is_gate, seed)
 
 
 def _train_level(
     trainer: Trainer, examples: list[Example], index: int, is_gate: bool, assumed: bool, path: Path, shown: Progress
 ) -> dict[str, Any]:
+    """Fit one level's model, write it to `path`, and return that level's part of the report."""
     for mark, name in ((OBJECT, "object"), (BACKGROUND, "background")):
         if not any((example.train == mark).any() for example in examples):
             raise InputError(
@@ -205,15 +252,16 @@ def _train_level(
                 "object. Use a finer level, a smaller holdout, or more labels."
             )
     tested = any(example.test.any() for example in examples)
-    fits = 1 + (tested and trainer.wants_all(examples))
+    refits = tested and trainer.wants_all(examples)
+    steps = 2 * trainer.steps if refits else trainer.steps
 
     def advance() -> None:
-        shown.update(shown.done + 1, fits * trainer.steps)
+        shown.update(shown.done + 1, steps)
 
     trainer.fit(examples, path, advance)
     shown.note("scoring the held-out labels")
     found = assess(examples, trainer.scores, is_gate, assumed)
-    if fits == 2:
+    if refits:
         everything = [Example(example.voxels, example.marks, example.test) for example in examples]
         trainer.fit(everything, path, advance)
     return {
@@ -224,5 +272,5 @@ def _train_level(
         "min_size": 0 if is_gate else least_size(examples),
         "held_out_voxels": found.voxels.to_dict(),
         "held_out_objects": found.objects.to_dict(),
-        "refitted_on_all_labels": fits == 2,
+        "refitted_on_all_labels": refits,
     }

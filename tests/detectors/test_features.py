@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
+from cascade_dask.detectors.forest.gaussian import difference
 from cascade_dask.detectors.pixels.features import FAMILIES, Features
-from cascade_dask.detectors.pixels.gaussian import difference
 from cascade_dask.detectors.trimmed import relative
 from cascade_dask.geometry import Box
 

@@ -63,7 +63,7 @@ def test_most_of_a_sparse_image_needs_no_tree(values, forest):
     classifier = Classifier(FEATURES, Trees.from_sklearn(forest))
     found = classifier.scores(IMAGE[None], WHOLE, 0.5) > 0.5
     np.testing.assert_array_equal(found.ravel(), forest.predict(values))
-    (zone,) = classifier.quiet.values()
+    (zone,) = classifier.backgrounds.values()
     assert ((values >= zone.bounds[0]) & (values < zone.bounds[1])).all(1).mean() > 0.8
     low, high = np.clip(zone.bounds, values.min(0), values.max(0))
     corners = np.where(np.random.default_rng(0).random((5000, len(low))) < 0.5, low, np.nextafter(high, -np.inf))

@@ -12,7 +12,7 @@ from torchvision import models
 from torchvision.ops import box_iou
 
 import cascade_dask as cd
-from cascade_dask.detectors.ssd.defaults import SCALES, corners, decode, default_boxes, encode
+from cascade_dask.detectors.ssd.default_boxes import SCALES, corners, decode, default_boxes, encode
 from cascade_dask.detectors.ssd.network import SsdNetwork
 from cascade_dask.errors import InputError, RunError
 from cascade_dask.training.ssd import train

@@ -13,7 +13,7 @@ from scipy.special import expit, softmax
 
 import cascade_dask as cd
 from cascade_dask.detectors import Torch
-from cascade_dask.detectors.network import reduced_precision
+from cascade_dask.detectors.torch.network import reduced_precision
 from cascade_dask.errors import InputError
 
 SCALED = {"normalize": {"mean": 800, "std": 300}}

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import xxhash
 
-from cascade_dask.detectors.target import added_folders
+from cascade_dask.detectors.recipe_modules import process_path
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
@@ -26,7 +26,7 @@ _PARSED_HELD = 1024
 
 @functools.cache
 def is_library(file: str) -> bool:
-    """Whether a module's file was installed. That of an editable install stays in the user's folder."""
+    """Whether a module's file was installed. An editable install is not: it stays in the user's folder."""
     path = Path(file)
     if _INSTALL_FOLDERS.intersection(path.parts):
         return True
@@ -41,7 +41,8 @@ def library_version(package: str) -> str:
     if not found:
         names = sorted(set(_installers().get(package, ())))
         found = [installed for name in names for installed in importlib.metadata.distributions(name=name)]
-    return " ".join(_version(installed, package) for installed in found)
+    # A folder that is on the path twice shows each of its packages twice.
+    return " ".join(dict.fromkeys(_version(installed, package) for installed in found))
 
 
 # It reads the file list of every installed package, which takes about 0.3 s.
@@ -58,16 +59,24 @@ def _version(installed: importlib.metadata.Distribution, package: str) -> str:
 
 
 def locate(name: str, folder: Path | None) -> Path | None:
-    """The file that `import name` would run, with `folder` at the end of the path. A library is known by its top."""
+    """The file that `import name` runs for a recipe in `folder`. For a library, that of its top-level module.
+
+    Libraries come first, then the recipe's folder, and then the user's other folders.
+    """
     top, *inner = name.split(".")
     if top in sys.stdlib_module_names:
         return None
-    path = [entry for entry in sys.path if entry not in added_folders]
-    if folder is not None:
-        path.append(str(folder))
-    spec = importlib.machinery.PathFinder.find_spec(top, path)
+    spec = importlib.machinery.PathFinder.find_spec(top, process_path())
     if spec is None or spec.origin is None:
         spec = _editable(top) or spec
+    if folder is not None:
+        if spec is None or spec.origin is None:
+            # The parts of a namespace package may lie both on the path and in the folder.
+            spec = importlib.machinery.PathFinder.find_spec(top, [*process_path(), str(folder)])
+        elif not is_library(spec.origin):
+            beside = importlib.machinery.PathFinder.find_spec(top, [str(folder)])
+            if beside is not None and beside.origin is not None:
+                spec = beside
     for part in inner:
         if spec is None or (spec.origin and is_library(spec.origin)):
             break
@@ -118,7 +127,7 @@ def imported(module: str, names: list[str], level: int, package: str) -> list[st
 
 @functools.lru_cache(_PARSED_HELD)
 def parsed(text: bytes) -> Source:
-    """What is not Python, such as a compiled module, is known by its bytes."""
+    """A module's source. What is not Python, such as a compiled module, has an empty tree and its bytes' digest."""
     try:
         tree = ast.parse(text)
         tree.body = [statement for statement in tree.body if not _is_main_guard(statement)]
@@ -167,5 +176,6 @@ class Modules:
             if file is not None and is_library(str(file)):
                 self.libraries.add(name.partition(".")[0])
             elif file is not None and file.is_file():
-                self.own[name] = module = Module(file, parsed(file.read_bytes()))
+                module = Module(file, parsed(file.read_bytes()))
+                self.own[name] = module
                 waiting += module.source.imports(name if file.stem == "__init__" else name.rpartition(".")[0])

@@ -57,13 +57,14 @@ def is_own_module(name: Any) -> bool:
 
 
 def is_own_class(kind: type) -> bool:
-    """One that `exec` has made has no module, and nor have some compiled ones."""
+    """Whether a class is the user's own. One without a module, as `exec` makes, is unless it is compiled."""
     if kind.__module__ == "__main__" or _file_of(kind.__module__):
         return is_own_module(kind.__module__)
     return not any(is_a(member, _COMPILED_METHODS) for member in vars(kind).values())
 
 
 def _file_of(name: Any) -> str | None:
+    """The file of an imported module, or else that of its top-level package."""
     names = (name, name.partition(".")[0]) if isinstance(name, str) else ()
     files = (attributes(sys.modules.get(name)).get("__file__") for name in names)
     return next(filter(None, files), None)
@@ -116,7 +117,7 @@ def parts(value: Any, in_eval_mode: bool) -> list[Part]:
     module = str(type(value).__module__)
     if module.partition(".")[0] in _CONNECTIONS and type(value).__name__ != "Future":
         return []
-    if module.startswith("cascade_dask.detectors.") and dataclasses.is_dataclass(value):
+    if _is_detector_dataclass(type(value)):
         return [Part(getattr(value, field.name), field.name) for field in dataclasses.fields(value) if field.compare]
     if module.partition(".")[0] in ("numba", "functools", "numpy") and "__wrapped__" in (held := attributes(value)):
         # The rest of a Numba function or an lru_cache is what it has compiled or cached.
@@ -124,7 +125,14 @@ def parts(value: Any, in_eval_mode: bool) -> list[Part]:
     return [*_pickled(value), Part(attributes(value).get("__wrapped__"))]
 
 
+def _is_detector_dataclass(kind: type) -> bool:
+    """Whether a class is, or derives from, a dataclass of the detectors' package. Its fields are all that it is."""
+    is_ours = any(str(base.__module__).startswith("cascade_dask.detectors.") for base in kind.__mro__)
+    return is_ours and dataclasses.is_dataclass(kind)
+
+
 def _held(value: Any) -> list[Part]:
+    """An object's attributes, without those that a `cached_property` has stored."""
     held = attributes(value)
     for kind in type(value).__mro__:
         for name in held.keys() & vars(kind).keys():

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
+import hashlib
 import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from cascade_dask.detectors.base import file_digest
+import xxhash
+
 from cascade_dask.detectors.fingerprint.state import name_of
 
 _CALLS_ON_A_PATH = {"write_text", "write_bytes", "touch", "unlink", "mkdir", "exists", "is_file", "is_dir"}
@@ -60,6 +62,7 @@ class Mentions:
 
 
 def _passive_parts(node: ast.AST) -> list[ast.expr]:
+    """The expressions directly within `node` that it uses passively."""
     match node:
         case ast.BinOp(start, ast.Div(), ast.Constant(str())):
             return [start]
@@ -91,6 +94,7 @@ def _passive_arguments(call: ast.Call) -> list[ast.expr]:
 
 
 def _assignments(node: ast.AST) -> Iterator[tuple[str | None, ast.expr]]:
+    """The names that `node` gives a value or a default, each with that expression."""
     match node:
         case ast.Assign([target], value) | ast.AnnAssign(target, value=ast.expr() as value):
             yield name_of(target), value
@@ -168,6 +172,7 @@ def _existing(text: str, starts: set[Path]) -> Iterator[Path]:
 
 
 def is_run(folder: str | Path) -> bool:
+    """Whether a folder is a run's output."""
     return os.path.exists(os.path.join(folder, _RUN_FILE))
 
 
@@ -195,3 +200,14 @@ def content(path: Path) -> list[tuple[str, str]]:
         digest = file_digest(file) if is_read else f"{about.st_size} {about.st_mtime_ns}"
         digests.append((file.relative_to(path).as_posix(), digest))
     return digests
+
+
+def file_digest(path: str | Path) -> str:
+    """A digest of a file's bytes."""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def path_digest(path: Path) -> str:
+    """A digest of the names and contents of the files at `path` or under it."""
+    return xxhash.xxh3_128_hexdigest(ascii(content(path)).encode())

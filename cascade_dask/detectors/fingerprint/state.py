@@ -25,6 +25,7 @@ def function_tree(code: CodeType) -> ast.Module | None:
 
 @functools.lru_cache(_FILES_HELD)
 def _functions(text: str) -> dict[tuple[str, int], list[Any]]:
+    """The functions in a file's text, by their name and first line."""
     found: dict[tuple[str, int], list[Any]] = {}
     with suppress(SyntaxError, ValueError, RecursionError):
         for node in ast.walk(ast.parse(text)):
@@ -45,7 +46,7 @@ def name_of(node: ast.AST) -> str | None:
 
 
 def _chain(node: ast.AST) -> list[ast.AST]:
-    """`a.b[c]`, `a.b` and `a`."""
+    """An expression and those that it is taken from: for `a.b[c]`, also `a.b` and `a`."""
     return [node, *_chain(node.value)] if isinstance(node, ast.Attribute | ast.Subscript) else [node]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from cascade_dask.detectors.fingerprint import paths
-from cascade_dask.detectors.fingerprint.modules import library_version, parsed
+from cascade_dask.detectors.fingerprint.modules import Module, is_library, library_version, locate, parsed
 from cascade_dask.detectors.fingerprint.objects import Buffer
 from cascade_dask.detectors.fingerprint.walk import Walk
 from cascade_dask.errors import redact
@@ -24,7 +24,10 @@ _PIECE_BYTES = 2**24
 
 
 def survey(target: Any, args: Mapping[str, Any] | None = None, in_eval_mode: bool = False) -> Survey:
-    """`in_eval_mode` says that a network runs in that mode, whichever it is in now."""
+    """All that `target` and its `args` consist of.
+
+    `in_eval_mode` says that a network will run in eval mode, so that its present mode does not count.
+    """
     importlib.invalidate_caches()
     args = args or {}
     root = target, {key: args[key] for key in sorted(args, key=str)}
@@ -38,13 +41,32 @@ def survey(target: Any, args: Mapping[str, Any] | None = None, in_eval_mode: boo
     return Survey(walk, {os.fspath(value) for value in args.values() if isinstance(value, str | Path)})
 
 
+def survey_class(detector: type, fields: Mapping[str, Any]) -> Survey:
+    """All that another package's detector consists of: its class and the values of its `fields`."""
+    found = survey(detector, fields)
+    for package in sorted({base.__module__.partition(".")[0] for base in detector.__mro__} - {"cascade_dask"}):
+        file = locate(package, None)
+        if file is not None and is_library(str(file)):
+            found.add_package(package, file, [base.__name__ for base in detector.__mro__])
+    return found
+
+
 class Survey:
     """What a `walk` has found. `arguments` are the texts and paths that the user gave in `args`."""
 
     def __init__(self, walk: Walk, arguments: set[str]) -> None:
-        self.walk, self._arguments = walk, arguments
+        self.walk = walk
+        self._arguments = arguments
+        self._packages: list[Path] = []
+
+    def add_package(self, name: str, file: Path, class_names: Iterable[str]) -> None:
+        """Count all the files of an installed package, whose top module is `file`, and not only its version."""
+        self.walk.modules.own[name] = Module(file, parsed(file.read_bytes()))
+        self.walk.entry_names.update(class_names)
+        self._packages.append(file.parent if file.stem == "__init__" else file)
 
     def digest(self) -> str:
+        """A digest of the code, the values, the libraries' versions and the files' contents."""
         modules = self.walk.modules
         total = xxhash.xxh3_128()
         for token in self.walk.tokens:
@@ -55,6 +77,8 @@ class Survey:
         contents = {path: tuple(paths.content(path)) for path in {path for _, path in self._named}}
         files = sorted({(text, contents[path]) for text, path in self._named if contents[path]})
         total.update(ascii([sources, versions, files]).encode())
+        for package in self._packages:
+            total.update(paths.path_digest(package).encode())
         return total.hexdigest()
 
     def files(self) -> list[str]:
@@ -66,10 +90,13 @@ class Survey:
         return sorted({*map(str, [*found, *self.data_files()]), *urls})
 
     def data_files(self) -> list[Path]:
-        return [file for _, path in self._named for file in paths.files_in(path)]
+        """The files that the code or its values name, and those of the packages that count whole."""
+        places = [path for _, path in self._named] + self._packages
+        return [file for place in places for file in paths.files_in(place)]
 
     @cached_property
     def _named(self) -> list[tuple[str, Path]]:
+        """The files and folders that the code may read, each with the text that names it."""
         walk = self.walk
         modules = [module.source.tree for module in walk.modules.own.values()]
         modules += [parsed(target.source).tree for target in walk.targets if target.travels]

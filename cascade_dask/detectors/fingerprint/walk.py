@@ -45,9 +45,16 @@ class Code(NamedTuple):
     imports: list[tuple[str, list[str], int]]
 
 
+class _Seen(NamedTuple):
+    """An object that the walk has met, and its number. It is held, since a freed object's id would be used again."""
+
+    number: int
+    value: Any
+
+
 @functools.lru_cache(_CODE_HELD)
 def _read(code: CodeType) -> Code:
-    """Instructions are taken with their values, so that line numbers and docstrings leave no trace."""
+    """What a code object does. Instructions are taken with their values, so line numbers and docstrings drop out."""
     starred = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
     text: list[Any] = [code.co_argcount, code.co_kwonlyargcount, starred, code.co_varnames, code.co_exceptiontable]
     found = Code("", [], {*code.co_names, *code.co_varnames, *code.co_freevars}, set(), [])
@@ -81,13 +88,15 @@ def _is_imported(definition: Any) -> bool:
 
 
 class Walk:
-    """`tokens` describe all that was visited, but for the content of modules and files.
+    """A walk from some root, whose `tokens` describe all that it reached but the content of modules and files.
 
     Values called by a name in `tallies` are left out, and so are the globals of imported modules in `working_state`.
     """
 
     def __init__(self, tallies: set[str], working_state: set[str], in_eval_mode: bool) -> None:
-        self._tallies, self._working_state, self._in_eval_mode = tallies, working_state, in_eval_mode
+        self._tallies = tallies
+        self._working_state = working_state
+        self._in_eval_mode = in_eval_mode
         self.tokens: list[str | Buffer] = []
         self.modules = Modules()
         self.targets: list[Target] = []
@@ -96,16 +105,18 @@ class Walk:
         """Each text or path, with the name that it goes by."""
         self.trees: list[ast.Module] = []
         self.entry_names: set[str] = set()
+        """The names by which the code may call into its modules."""
         self.module_globals: dict[tuple[str, str], Any] = {}
+        """The globals of imported modules that the code uses, by module and name."""
         self.added_to: set[str] = set()
         self.read: set[str] = set()
         self.read_unseen: set[str] = set()
         """The names in code whose source is not known."""
         self.changed: set[str] = set()
-        # The objects are held, since the id of one that is freed would be used again.
-        self._seen: dict[int, tuple[int, Any]] = {}
+        self._seen: dict[int, _Seen] = {}
 
     def visit(self, root: Any) -> None:
+        """Note `root` and all that it reaches, depth first."""
         waiting = [Part(root)]
         while waiting:
             value, name = waiting.pop()
@@ -127,16 +138,16 @@ class Walk:
         elif kind in ATOMS:
             self.tokens.append(hex(value) if kind is int else repr(value))
         elif id(value) in self._seen:
-            self.tokens.append(f"as {self._seen[id(value)][0]}")
+            self.tokens.append(f"as {self._seen[id(value)].number}")
         else:
             if kind is not tuple:  # Whether two equal tuples are one object is up to the compiler.
-                self._seen[id(value)] = len(self._seen), value
+                self._seen[id(value)] = _Seen(len(self._seen), value)
             self.tokens.append("object")
             return self._parts(value)
         return []
 
     def _text(self, text: str, name: str | None) -> None:
-        """A credential may be renewed, and even its digest helps to guess it."""
+        """Note a text, unless it is a credential: that may be renewed, and even its digest helps to guess it."""
         if name and _CREDENTIAL.search(name) and not os.path.exists(text):
             text = ""
         elif _SIGNED_URL.search(text):
@@ -192,7 +203,8 @@ class Walk:
         return [Part(kind.__bases__), *named(members)]
 
     def _function(self, function: FunctionType) -> list[Part]:
-        code, space = function.__code__, function.__globals__
+        code = function.__code__
+        space = function.__globals__
         closure = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # It is not assigned yet.

@@ -14,17 +14,25 @@ from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.image import Array
 
 _WORKFLOW = "Pixel Classification"
-_SPLIT, _LEAF = 0, 0x40000000
+
+# How vigra lays out a tree. `topology` has a header, then a record for each node with these fields.
+_ROOT = 2
+_TYPE, _PARAMETERS, _LEFT, _RIGHT, _COLUMN = range(5)
+# The types of a node.
+_SPLIT = 0
+_LEAF = 0x40000000
 
 
 class Project(NamedTuple):
+    """The classifier of one class of a project, and the number of channels that it takes."""
+
     features: Features
     trees: Trees
     channels: int
 
 
 def read_project(path: str | Path, label: int | str | None) -> Project:
-    """`label` is the wanted class: its index from 0, or its name."""
+    """The classifier in a project for the class `label`: its index from 0, or its name."""
     with wrap_errors(f"{path} cannot be read as an ilastik project"), h5py.File(path, "r", locking=False) as file:
         workflow = file["workflowName"].asstr()[()] if "workflowName" in file else None
         if workflow != _WORKFLOW:
@@ -72,46 +80,51 @@ def _label_index(path: str | Path, label: int | str | None, names: list[str]) ->
 def _features(path: str | Path, file: Any, columns: int) -> Features:
     """The reading of the selection that has as many columns as the forest."""
     group = file["FeatureSelections"]
-    names, scales, selected = group["FeatureIds"].asstr()[()], group["Scales"][()], group["SelectionMatrix"][()]
+    names = group["FeatureIds"].asstr()[()]
+    scales = group["Scales"][()]
+    selected = group["SelectionMatrix"][()]
     lanes = file["Input Data/infos"]
     raw = lanes[max(lanes)]["Raw Data"]
     axes = [axis["key"] for axis in json.loads(raw["axistags"][()])["axes"]]
     extent = dict(zip(axes, raw["shape"][()].tolist(), strict=True)) if "shape" in raw else {}
     depth = extent.get("z", np.inf) if "z" in axes else 1
-    solid = ~group["ComputeIn2d"][()].astype(bool) if "ComputeIn2d" in group else np.ones(len(scales), bool)
-    solid &= depth > 1
+    is_3d = ~group["ComputeIn2d"][()].astype(bool) if "ComputeIn2d" in group else np.ones(len(scales), bool)
+    is_3d &= depth > 1
     # ilastik filters in 2D where z is too thin for a scale. Old projects state neither that nor their shape.
-    readings = [solid, solid & (np.ceil(3.5 * scales) < depth), solid & False]
+    readings = [is_3d, np.zeros_like(is_3d)]
+    if extent:
+        readings.append(is_3d & (np.ceil(3.5 * scales) < depth))
     counts = [extent.get("c", 1)] if extent or "c" not in axes else range(1, columns + 1)
-    fits = {
-        features
-        for channels in counts
-        for flags in readings[:: 1 if extent else 2]
-        if (features := _selected(names, scales, selected, flags, channels)).columns == columns
-    }
+    candidates = (_selected(names, scales, selected, flags, channels) for channels in counts for flags in readings)
+    fits = {features for features in candidates if features.columns == columns}
     if not fits or len({features.items[-1].channel for features in fits}) > 1:
         raise InputError(
             f"the forest in {path} takes {columns} features, which its feature selection does not explain. "
             "Open it in ilastik 1.4 or later, turn on Live Update, then save."
         )
-    return max(fits, key=lambda features: sum(item.solid for item in features.items))
+    return max(fits, key=lambda features: sum(item.is_3d for item in features.items))
 
 
-def _selected(names: Array, scales: Array, selected: Array, solid: Array, channels: int) -> Features:
-    return Features.of([(names[row], scales[at], solid[at]) for row, at in np.argwhere(selected)], channels)
+def _selected(names: Array, scales: Array, selected: Array, is_3d: Array, channels: int) -> Features:
+    return Features.of([(names[row], scales[at], is_3d[at]) for row, at in np.argwhere(selected)], channels)
 
 
 def _tree(topology: Array, parameters: Array, wanted: int) -> tuple[Array, Array, Array, Array]:
     """One of vigra's trees, walked a depth at a time."""
-    depths, count = [np.array([2])], 1
-    while len(splits := depths[-1][topology[depths[-1]] == _SPLIT]) and count <= len(topology):
-        depths.append(topology[splits[:, None] + [2, 3]].ravel())
+    depths = [np.array([_ROOT])]
+    count = 1
+    while len(splits := depths[-1][topology[depths[-1] + _TYPE] == _SPLIT]) and count <= len(topology):
+        depths.append(topology[splits[:, None] + [_LEFT, _RIGHT]].ravel())
         count += len(depths[-1])
     nodes = np.concatenate(depths)
-    split, at = topology[nodes] == _SPLIT, topology[nodes + 1] + 1
-    if count > len(topology) or (topology[nodes[~split]] != _LEAF).any():
+    split = topology[nodes + _TYPE] == _SPLIT
+    if count > len(topology) or (topology[nodes[~split] + _TYPE] != _LEAF).any():
         raise ValueError("a tree holds a loop, or a node that is neither a threshold nor a leaf")
-    column, value = np.full(len(nodes), -1), np.zeros(len(nodes))
-    column[split], value[~split] = topology[nodes[split] + 4], parameters[at[~split] + wanted]
+    # A node's parameters are its weight, then a split's threshold or a leaf's probabilities.
+    at = topology[nodes + _PARAMETERS] + 1
+    column = np.full(len(nodes), -1)
+    column[split] = topology[nodes[split] + _COLUMN]
+    value = np.zeros(len(nodes))
+    value[~split] = parameters[at[~split] + wanted]
     children = 2 * np.cumsum(split)[:, None] + [-1, 0]
     return column, float32_limit(parameters[at]), children, value

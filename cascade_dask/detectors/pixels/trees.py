@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from cascade_dask.detectors.forest.background_bounds import BackgroundBounds
+from cascade_dask.detectors.forest.scratch import scratch
+from cascade_dask.detectors.forest.voting import COLUMN, GROUP, LIMIT, RECORD, find_candidates, least_sum, vote
 from cascade_dask.detectors.pixels.features import Features
-from cascade_dask.detectors.pixels.quiet import QuietZone
-from cascade_dask.detectors.pixels.scratch import scratch
-from cascade_dask.detectors.pixels.voting import COLUMN, GROUP, LIMIT, RECORD, least_sum, screen, vote
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
 from cascade_dask.image import Array
 
 MAX_TREES = 4096
+
+_FLOAT32_BITS = 24
+"""The significant bits of a float32."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Trees:
 
     @classmethod
     def joined(cls, trees: Sequence[tuple[Array, Array, Array, Array]]) -> Trees:
-        """From each tree's column, float32 limit, children and value. Its first node is its root."""
+        """A forest from each tree's column, float32 limit, children and value. Its first node is its root."""
         sizes = [len(tree[0]) for tree in trees]
         roots = np.cumsum([0, *sizes[:-1]])
         column, limit, children, value = map(np.concatenate, zip(*trees, strict=True))
@@ -43,7 +46,7 @@ class Trees:
 
     @classmethod
     def from_sklearn(cls, forest: Any) -> Trees:
-        """The probability of the last class of a fitted `RandomForestClassifier`."""
+        """The trees of a fitted `RandomForestClassifier`, which give the probability of its last class."""
         trees = []
         for tree in (estimator.tree_ for estimator in forest.estimators_):
             # scikit-learn goes left at the threshold too.
@@ -53,15 +56,25 @@ class Trees:
         return cls.joined(trees)
 
     def check(self, columns: int) -> None:
-        """The kernel trusts every index, so a damaged file must stop here."""
-        count, splits = len(self.column), np.flatnonzero(self.column >= 0)
+        """Refuse damaged trees, since the kernels check no index. `columns` is the number of features."""
         if not 1 <= len(self.roots) <= MAX_TREES:
             raise InputError(f"the forest has {len(self.roots)} trees, but must have 1 to {MAX_TREES}")
-        sound = self.limit.shape == self.value.shape == self.column.shape and self.children.shape == (count, 2)
-        sound = sound and np.array_equal(np.sort(np.r_[self.roots, self.children[splits].ravel()]), range(count))
-        sound = sound and bool((self.children[splits] > splits[:, None]).all()) and self.column.max() < columns
-        if not (sound and ((self.value >= 0) & (self.value <= 1)).all()):
+        if not self._is_sound(columns):
             raise InputError("the forest's trees are damaged. Restore the file, or train again.")
+
+    def _is_sound(self, columns: int) -> bool:
+        count = len(self.column)
+        if not self.limit.shape == self.value.shape == self.column.shape or self.children.shape != (count, 2):
+            return False
+        splits = np.flatnonzero(self.column >= 0)
+        children = self.children[splits]
+        is_each_reached_once = np.array_equal(np.sort(np.r_[self.roots, children.ravel()]), range(count))
+        return bool(
+            is_each_reached_once
+            and (children > splits[:, None]).all()
+            and self.column.max() < columns
+            and ((self.value >= 0) & (self.value <= 1)).all()
+        )
 
 
 def float32_limit(limit: Array) -> Array:
@@ -71,7 +84,7 @@ def float32_limit(limit: Array) -> Array:
 
 
 class Classifier:
-    """Scores voxels by the mean vote of `trees`. Features that no tree asks about are not computed."""
+    """A pixel classifier that scores by the mean vote of `trees`. Features that no tree asks about are not computed."""
 
     def __init__(self, features: Features, trees: Trees) -> None:
         trees.check(features.columns)
@@ -81,7 +94,7 @@ class Classifier:
         columns = np.maximum(trees.column[splits], 0)
         self.features, renumbered = features.only(columns)
         # Votes are whole multiples of a power of two, so their sum is exact in whatever order they arrive.
-        unit = 2.0 ** (len(trees.roots).bit_length() - 24)
+        unit = 2.0 ** (len(trees.roots).bit_length() - _FLOAT32_BITS)
         leaves, leaf = np.unique(np.r_[0, np.round(trees.value / unit) * unit], return_inverse=True)
         number = np.zeros(len(trees.column), np.int32)
         number[splits] = np.arange(len(splits)) * RECORD
@@ -89,28 +102,32 @@ class Classifier:
         children = np.where(trees.column[children] < 0, ~leaf[1:][children], number[children])
         self.roots = number[trees.roots]
         table = np.empty((len(splits), RECORD), np.int32)
-        table[:, :COLUMN], table[:, COLUMN] = children, renumbered[columns] * GROUP
+        table[:, :COLUMN] = children
+        table[:, COLUMN] = renumbered[columns] * GROUP
         table.view(np.float32)[:, LIMIT] = trees.limit[splits]
         self.forest = (table.reshape(-1), table.view(np.float32).reshape(-1), leaves.astype(np.float32))
         self.capacity = 2 * len(splits) + 2
-        self.quiet: dict[float, QuietZone] = {}
+        self.backgrounds: dict[float, BackgroundBounds] = {}
 
     def scores(self, voxels: Array, keep: Box, threshold: float | None) -> Array:
         """The float32 scores in `keep` of a patch (channels, *axes). Those at or below `threshold` come as 0."""
-        trees, columns = len(self.roots), self.features.columns
+        columns = self.features.columns
         cut = np.float32(-1 if threshold is None else np.clip(threshold, -1, 1))
-        floor = least_sum(cut, trees)
-        zone = self.quiet.setdefault(floor, QuietZone(self.roots, self.forest, columns, floor))
+        floor = least_sum(cut, len(self.roots))
+        background = self.backgrounds.setdefault(floor, BackgroundBounds(self.roots, self.forest, columns, floor))
         out = np.zeros(keep.shape, np.float32)
         _, height, width = (1, 1, *keep.shape)[-3:]
         steps = (height * width, width, 1)
         work = scratch("group", (1 + columns) * GROUP)
+        # Scratch memory is float32, so each 64-bit number takes two places.
         queue = scratch("queue", 12 * self.capacity).view(np.int64).reshape(3, -1)
         for stack in self.features.stacks(voxels, keep):
-            zone.learn(stack, queue)
-            doubtful = scratch("doubtful", 4 * stack.box.size).view(np.uint64).reshape(-1, 2)
+            background.learn(stack, queue)
+            candidates = scratch("candidates", 4 * stack.box.size).view(np.uint64).reshape(-1, 2)
             outside = scratch("outside", stack.pitch).view(np.int32)
             place = (int(np.subtract(stack.box.lo, (0, 0, *keep.lo)[-3:]) @ steps), *steps[:2])
-            count = screen(doubtful, stack.values, (*stack.box.shape, stack.pitch), place, zone.bounds, outside)
-            vote(out.reshape(-1), doubtful[:count], stack.values, self.roots, self.forest, cut, work, queue)
+            count = find_candidates(
+                candidates, stack.values, (*stack.box.shape, stack.pitch), place, background.bounds, outside
+            )
+            vote(out.reshape(-1), candidates[:count], stack.values, self.roots, self.forest, cut, work, queue)
         return out

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import safe_open
@@ -16,7 +16,15 @@ from cascade_dask.training.output import CHECKPOINT_KEY
 from cascade_dask.training.ssd.frames import Frame
 
 
+class Checkpoint(NamedTuple):
+    """The `history` of a training's report so far, and the `tensors` of its network and optimiser."""
+
+    history: list[dict[str, Any]]
+    tensors: dict[str, Array]
+
+
 def digest(frames: list[Frame]) -> str:
+    """A digest of the frames' pixels and labels."""
     total = hashlib.sha256()
     for frame in frames:
         for values in (frame.pixels, frame.points, frame.vague):
@@ -24,25 +32,28 @@ def digest(frames: list[Frame]) -> str:
     return total.hexdigest()
 
 
-def write(path: Path, scratch: Path, identity: dict[str, Any], notes: dict[str, Any], state: dict[str, Array]) -> None:
-    """The last checkpoint stays whole until the new one is."""
-    save_file(state, scratch / path.name, {CHECKPOINT_KEY: json.dumps({"identity": identity, "notes": notes})})
+def write(path: Path, scratch: Path, identity: dict[str, Any], checkpoint: Checkpoint) -> None:
+    """Write a checkpoint by way of the folder `scratch`, so that the last one stays whole until the new one is."""
+    about = {"identity": identity, "notes": {"history": checkpoint.history}}
+    save_file(checkpoint.tensors, scratch / path.name, {CHECKPOINT_KEY: json.dumps(about)})
     path.parent.mkdir(exist_ok=True)
     os.replace(scratch / path.name, path)
 
 
-def read(path: Path, identity: dict[str, Any], overwrite: bool) -> tuple[dict[str, Any], dict[str, Array]] | None:
-    """The notes and the state, if this training left some. Those of another are refused, unless `overwrite`."""
+def read(path: Path, identity: dict[str, Any], overwrite: bool) -> Checkpoint | None:
+    """The checkpoint that this training left, if any. That of another is refused, unless `overwrite`."""
     if not path.exists():
         return None
     remedy = "Choose another folder, or start again with --overwrite."
     try:
         with wrap_errors(f"{path} is damaged"), safe_open(path, "numpy") as file:
             saved = json.loads(file.metadata()[CHECKPOINT_KEY])
-            for key in (key for key in identity if saved["identity"].get(key) != identity[key]):
+            if differing := [key for key in identity if saved["identity"].get(key) != identity[key]]:
+                key = differing[0]
                 change = "" if key == "frames and labels" else f": {saved['identity'].get(key)}, not {identity[key]}"
                 raise InputError(f"{path.parent} holds an unfinished training that differs in its {key}{change}")
-            return saved["notes"], {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return Checkpoint(saved["notes"]["history"], tensors)
     except InputError as error:
         if overwrite:
             return None

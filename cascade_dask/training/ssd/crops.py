@@ -1,4 +1,4 @@
-"""Frames with their cells, and the random crops that the network learns from."""
+"""The random crops that the network learns from."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,18 +10,23 @@ from torch.nn import functional
 
 from cascade_dask.detectors.ssd.network import shrunk
 from cascade_dask.image import Array
+from cascade_dask.training.examples import mean_and_std
 from cascade_dask.training.ssd.frames import LEAST_SEEN, Frame
 
+# The largest factors by which a crop is changed, either way.
 _ZOOM = 1.3
 _STRETCH = 1.15
 _CONTRAST = 1.5
 _SLACK_PX = 3
+"""A cell's points this far outside a crop still count, so that its box reaches the edge."""
 
 
 @dataclass(frozen=True)
 class Crop:
-    """`pixels` are normalised, with shape (channels, side, side). `vague` are the boxes that are neither taught
-    nor held against the network, such as those of cells that lie mostly outside."""
+    """A normalised square of `pixels`, with shape (channels, side, side), and the `boxes` of its cells.
+
+    `vague` boxes are neither taught nor held against the network, such as those of cells that lie mostly outside.
+    """
 
     pixels: Tensor
     boxes: Tensor
@@ -32,20 +37,22 @@ class Crops:
     """Crops that are flipped, turned, zoomed and changed in contrast. They depend only on the generator given."""
 
     def __init__(self, frames: list[Frame], side: int, shrink: int) -> None:
-        self.frames, self.side = [_shrunk(frame, shrink) for frame in frames], side
-        sample = np.concatenate([frame.pixels[:, ::4, ::4].reshape(len(frame.pixels), -1) for frame in frames], 1)
-        std = sample.std(1, np.float64)
-        self.mean, self.std = sample.mean(1, np.float64), np.where(std > 0, std, 1)
-        areas, cells = np.array([(frame.pixels[0].size, len(frame.points)) for frame in frames], float).T
-        self.odds = areas / areas.sum(), cells / cells.sum()
+        self.frames = [_shrunk(frame, shrink) for frame in frames]
+        self.side = side
+        self.mean, self.std = mean_and_std([frame.pixels for frame in frames])
+        areas = np.array([frame.pixels[0].size for frame in frames], float)
+        cells = np.array([len(frame.points) for frame in frames], float)
+        self.odds_by_area = areas / areas.sum()
+        self.odds_by_cells = cells / cells.sum()
         steps = torch.arange(side) + 0.5 - side / 2
         self.offsets = torch.cartesian_prod(steps, steps)
 
     def draw(self, rng: np.random.Generator) -> Crop:
-        """Half of the crops hold a cell, however rare cells are."""
-        on_cell = int(rng.integers(2))
-        frame = self.frames[rng.choice(len(self.frames), p=self.odds[on_cell])]
-        shape, half = np.array(frame.pixels.shape[1:]), self.side / 2
+        """A random crop. Half of them hold a cell, however rare cells are."""
+        on_cell = bool(rng.integers(2))
+        frame = self.frames[rng.choice(len(self.frames), p=self.odds_by_cells if on_cell else self.odds_by_area)]
+        shape = np.array(frame.pixels.shape[1:])
+        half = self.side / 2
         centre = rng.uniform(0, shape)
         if on_cell:
             centre = frame.points[rng.integers(len(frame.points))].mean(0) + rng.uniform(-half, half, 2) * 0.7
@@ -60,9 +67,11 @@ class Crops:
         points = (frame.points - centre) @ np.linalg.inv(to_frame).T + half
         boxes, seen = self._boxes(points)
         taught = (seen >= LEAST_SEEN) & ~frame.vague
-        return Crop(pixels, *(torch.tensor(boxes[rows]).float() for rows in (taught, ~taught & (seen > 0))))
+        vague = ~taught & (seen > 0)
+        return Crop(pixels, torch.tensor(boxes[taught]).float(), torch.tensor(boxes[vague]).float())
 
     def _sample(self, frame: Frame, centre: Array, to_frame: Array) -> Tensor:
+        """The normalised pixels around `centre`. The matrix `to_frame` maps offsets in the crop to the frame."""
         reach = np.abs(to_frame).sum(1) * self.side / 2 + 2
         lo = np.maximum(centre - reach, 0).astype(int)
         part = frame.pixels[:, *map(slice, lo, (centre + reach).astype(int))]
@@ -76,7 +85,8 @@ class Crops:
         near = ((points > -_SLACK_PX) & (points < self.side + _SLACK_PX)).all(2, keepdims=True)
         lo = np.clip(np.where(near, points, np.inf).min(1), 0, self.side)
         hi = np.clip(np.where(near, points, -np.inf).max(1), 0, self.side)
-        return np.c_[lo, hi], near.mean((1, 2)) * (hi - lo > 0.5).all(1)
+        has_area = (hi - lo > 0.5).all(1)
+        return np.c_[lo, hi], np.where(has_area, near.mean((1, 2)), 0)
 
 
 def _shrunk(frame: Frame, by: int) -> Frame:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,13 +25,18 @@ LEAST_SEEN = 0.4
 """A cell that shows less than this share of itself is vague."""
 
 _GRID = 11
+"""Each cell is this many points, squared."""
 _DIRECTIONS = 48
+"""Of an outlined cell's points, this many lie on its convex hull."""
 
 
 @dataclass(frozen=True)
 class Frame:
-    """`pixels` has shape (channels, y, x). `points` has shape (cells, points, 2): a sample of each cell, which spans
-    its box. They follow the cell's shape if `outlined`. `vague` cells are neither taught nor scored."""
+    """One plane, with `pixels` of shape (channels, y, x), and its cells.
+
+    `points` has shape (cells, points, 2): a sample of each cell, which spans its box. They follow the cell's shape
+    if `outlined`. `vague` cells are neither taught nor scored.
+    """
 
     name: str
     pixels: Array
@@ -45,6 +50,7 @@ class Frame:
         return np.concatenate([self.points.min(1), self.points.max(1)], 1, dtype=np.float64)
 
     def part(self, box: Box) -> Frame:
+        """The frame cut to `box`. Cells that lie mostly outside it become vague."""
         if box.shape == self.pixels.shape[1:]:
             return self
         seen = ((self.points >= box.lo) & (self.points <= box.hi)).all(2).mean(1)
@@ -55,7 +61,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Frames:
-    """`view` is that of the first frame, and `meaning` says how the labels were read."""
+    """The frames of a training. `view` is that of the first, and `meaning` says how the labels were read."""
 
     frames: list[Frame]
     view: View
@@ -63,17 +69,29 @@ class Frames:
     meaning: str
 
 
+def cell_sizes(frames: list[Frame], shrink: int = 1) -> Array:
+    """The height and width of each cell that is not vague, in frames reduced by `shrink`."""
+    lo, hi = np.split(np.concatenate([frame.boxes[~frame.vague] for frame in frames]) / shrink, 2, axis=1)
+    return np.asarray(hi - lo)
+
+
 def read_frames(images: Any, labels: Any, level: int, channel: Any, options: Mapping[str, Any]) -> Frames:
-    """`images` is a list, folder or pattern of files with a plane each, or an image whose planes are the frames."""
+    """The labelled frames at `level`.
+
+    `images` is a list, folder or pattern of files with a plane each, or an image whose planes are the frames.
+    """
     listed = read_listed(labels)
     if listed is None and is_table(labels):
         raise InputError(f"{labels if not hasattr(labels, 'columns') else 'the table'} {NO_BOXES}")
     files = frame_files(images)
     if files and listed is None:
         masks = set(frame_files(labels) or ())
-        files = [file for file in files if file not in masks] or files
+        if unmasked := [file for file in files if file not in masks]:
+            files = unmasked
     # Each file is one frame, whatever its folder's axes are called.
-    own = {**options, "axes": options.get("axes") and "".join(options["axes"]).lstrip("tz")}
+    own = dict(options)
+    if options.get("axes"):
+        own["axes"] = "".join(options["axes"]).lstrip("tz")
     opened = _planes(files, own) if files else [open_image(images, **options)]
     first = opened[0]
     if files:
@@ -90,15 +108,20 @@ def read_frames(images: Any, labels: Any, level: int, channel: Any, options: Map
     if listed is None:
         meaning = "instance masks"
         masks_at = instance_masks(labels, stack, 2, options.get("storage_options"))
-        cells = ((at, points, np.zeros(len(points), bool)) for at, mask in masks_at for points in [_mask_points(mask)])
+        cells = _by_mask(masks_at)
     else:
         truth = place(listed, stack)
-        meaning, cells = truth.meaning, _by_plane(truth.boxes, truth.vague, truth.labelled, stack.shape[:-2])
-    channels, frames, room = first.channel_indices(channel), [], MAX_VALUES
+        meaning = truth.meaning
+        cells = _by_plane(truth.boxes, truth.vague, truth.labelled, stack.shape[:-2])
+    channels = first.channel_indices(channel)
+    frames = []
+    room = MAX_VALUES
     for at, points, vague in cells:
         image = opened[at[0]] if files else first
-        seen, plane = image.level(level), () if files else at
-        if (room := room - len(channels) * math.prod(seen.shape[-2:])) < 0:
+        seen = image.level(level)
+        plane = () if files else at
+        room -= len(channels) * math.prod(seen.shape[-2:])
+        if room < 0:
             raise InputError(
                 f"the labelled frames hold over {MAX_VALUES:.1e} values, past the limit. Use fewer or a coarser level."
             )
@@ -112,6 +135,7 @@ def read_frames(images: Any, labels: Any, level: int, channel: Any, options: Map
 
 
 def _planes(files: Sequence[Any], options: Mapping[str, Any]) -> list[Image]:
+    """The files, opened. Each must be one plane, with the channels and the type of the first."""
     opened: list[Image] = []
     for file in files:
         image = open_image(file, **options)
@@ -127,7 +151,15 @@ def _planes(files: Sequence[Any], options: Mapping[str, Any]) -> list[Image]:
     return opened
 
 
+def _by_mask(masks: Iterable[tuple[Shape, Array]]) -> Iterator[tuple[Shape, Array, Array]]:
+    """Each mask's place, its cells' points, and which of those are vague: none."""
+    for at, mask in masks:
+        points = _mask_points(mask)
+        yield at, points, np.zeros(len(points), bool)
+
+
 def _by_plane(boxes: Array, vague: Array, labelled: Array, lead: Shape) -> Iterator[tuple[Shape, Array, Array]]:
+    """Each labelled plane's place along the `lead` axes, its boxes' points, and which of those are vague."""
     lo, hi = np.split(boxes, 2, axis=1)
     steps = np.indices((_GRID, _GRID)).reshape(2, -1).T / (_GRID - 1)
     spans = [Box.between(np.floor(a[:-2]), np.ceil(b[:-2])) for a, b in zip(lo, hi, strict=True)]
@@ -164,8 +196,10 @@ def held_out(frames: list[Frame], share: float, side: int) -> tuple[list[Frame],
     if not share or not filled:
         return parts, []
     if len(filled) == 1:
-        lone, whole = parts[filled[0]], Box.of(parts[filled[0]].pixels.shape[1:])
-        cut = math.ceil(np.quantile(lone.boxes[:, 2], 1 - share))
+        lone = parts[filled[0]]
+        whole = Box.of(lone.pixels.shape[1:])
+        _, _, bottoms, _ = lone.boxes.T
+        cut = math.ceil(np.quantile(bottoms, 1 - share))
         if cut >= whole.hi[0]:
             return parts, []
         parts[filled[0]] = lone.part(whole.along(0, 0, cut))

@@ -1,31 +1,39 @@
 """`train_ssd`: a model of boxes from labelled frames, and the recipe that runs it."""
 
+from __future__ import annotations
+
 import json
 import math
 import os
 import time
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cascade_dask import __version__, validation
 from cascade_dask.cascade import Cascade, Stage
-from cascade_dask.detectors.ssd import BACKBONES, SSD, SUPPRESS, THRESHOLD
+from cascade_dask.detectors.ssd.detector import BACKBONES, SSD, SUPPRESS, THRESHOLD
 from cascade_dask.errors import InputError, RunError, wrap_errors
-from cascade_dask.progress import open_progress
+from cascade_dask.progress import Progress, open_progress
 from cascade_dask.recipe import load_cascade, save_cascade
 from cascade_dask.training import output
 from cascade_dask.training.ssd import checkpoint
-from cascade_dask.training.ssd.frames import Frame, held_out, read_frames
-from cascade_dask.training.train import FORMAT_VERSION, Training
+from cascade_dask.training.ssd.frames import Frame, cell_sizes, held_out, read_frames
+from cascade_dask.training.trained import FORMAT_VERSION, Training
+
+if TYPE_CHECKING:
+    from cascade_dask.training.ssd.fit import Fit
 
 STEPS = 6000
 CHECKPOINT_STEPS = 250
 
 _IMAGE_OPTIONS = ("axes", "time", "series", "voxel_size", "storage_options")
 _LARGEST_CELL = 48
+"""The largest side of a typical cell, in the pixels that the network sees."""
 _LONGEST_PART = 1024
+"""Frames are cut into parts with at most this side, in those pixels."""
 
 
 def train_ssd(
@@ -62,11 +70,13 @@ def train_ssd(
         "holdout": validation.number("holdout", holdout, 0, 0.9),
         "pretrained": validation.flag("pretrained", pretrained),
     }
-    for key in image_options.keys() - set(_IMAGE_OPTIONS):
+    if unknown := image_options.keys() - set(_IMAGE_OPTIONS):
+        key = min(unknown)
         raise InputError(f"{key} is not an option of the ssd. {validation.nearest(key, [*options, *_IMAGE_OPTIONS])}")
     if len(validation.listed(levels)) != 1:
         raise InputError(f"levels is {levels}, but an SSD is trained at one. Train a gate on its own.")
-    seed, level = validation.whole("seed", seed, 0, 2**32 - 1), validation.whole("levels", validation.listed(levels)[0])
+    seed = validation.whole("seed", seed, 0, 2**32 - 1)
+    level = validation.whole("levels", validation.listed(levels)[0])
     folder = output.check(out, [images, labels], overwrite)
     with (
         output.staged(folder, overwrite) as scratch,
@@ -77,37 +87,33 @@ def train_ssd(
         read = read_frames(images, labels, level, channel, image_options)
         shrink = options["shrink"] or _shrink(read.frames, read.meaning)
         frames, checked_on = held_out(read.frames, options["holdout"], shrink * _LONGEST_PART)
-        counts = {"train": _counts(frames, read.meaning), "validation": _counts(checked_on, None)}
+        _require_cells(frames, read.meaning)
+        counts = {"train": _counts(frames), "validation": _counts(checked_on)}
         identity = {**options, "seed": seed, "level": level, "frames and labels": checkpoint.digest(read.frames)}
         saved = checkpoint.read(folder / output.CHECKPOINT, identity, overwrite)
+        total = _counts(read.frames)
         shown.finish(
-            "read as {}: {frames:,} frames, {empty:,} empty, {cells:,} cells".format(
-                read.meaning, **_counts(read.frames, None)
-            )
+            f"read as {read.meaning}: {total['frames']:,} frames, {total['empty']:,} empty, {total['cells']:,} cells"
         )
 
+        from cascade_dask.detectors.torch.process_state import with_gradients
         from cascade_dask.training.ssd.fit import Fit
-        from cascade_dask.training.ssd.validate import validate
 
         shown.start("training", "steps")
-        fit = Fit(frames, read.view, options["backbone"], options["scales"], shrink, options["steps"], seed)
-        history: list[dict[str, Any]] = saved[0]["history"] if saved else []
-        if saved:
-            fit.restore(saved[1], history[-1]["step"])
-        elif pretrained:
-            fit.transfer()
-        started, model = time.monotonic() - (history[-1]["seconds"] if saved else 0), scratch / output.model_name(level)
-        while fit.step < fit.steps:
-            losses = []
-            for value in fit.losses(min(fit.step + CHECKPOINT_STEPS, fit.steps)):
-                losses.append(value)
-                shown.update(fit.step, fit.steps)
-            fit.write(model)
-            scores = validate(model, checked_on, read.view, str(fit.device)) if checked_on else None
-            seconds = round(time.monotonic() - started, 1)
-            history.append({"step": fit.step, "seconds": seconds, "loss": np.mean(losses), "validation": scores})
-            if fit.step < fit.steps:
-                checkpoint.write(folder / output.CHECKPOINT, scratch, identity, {"history": history}, fit.state())
+        model = scratch / output.model_name(level)
+        history = [] if saved is None else saved.history
+        with with_gradients():
+            fit = Fit(frames, read.view, options["backbone"], options["scales"], shrink, options["steps"], seed)
+            if saved is not None:
+                fit.restore(saved.tensors, history[-1]["step"])
+            elif pretrained:
+                fit.transfer()
+            started = time.monotonic() - (history[-1]["seconds"] if history else 0)
+            while fit.step < fit.steps:
+                history.append(_train_to_checkpoint(fit, model, checked_on, started, shown))
+                if fit.step < fit.steps:
+                    state = checkpoint.Checkpoint(history, fit.state())
+                    checkpoint.write(folder / output.CHECKPOINT, scratch, identity, state)
         shown.finish(f"{fit.steps:,} steps in {history[-1]['seconds']:.0f} s")
         chosen = history[-1]["validation"] or {"threshold": THRESHOLD, "suppress": SUPPRESS}
         report = {"format_version": FORMAT_VERSION, "version": __version__, "kind": "ssd", "options": options}
@@ -131,16 +137,33 @@ def _scales(given: Any) -> str | list[float]:
     return scales
 
 
-def _counts(frames: list[Frame], needed_in: str | None) -> dict[str, int]:
+def _train_to_checkpoint(fit: Fit, model: Path, held: list[Frame], started: float, shown: Progress) -> dict[str, Any]:
+    """Train for up to `CHECKPOINT_STEPS`, write the `model`, and return the history's entry with its scores."""
+    from cascade_dask.training.ssd.validate import validate
+
+    losses = []
+    for value in fit.losses(min(fit.step + CHECKPOINT_STEPS, fit.steps)):
+        losses.append(value)
+        shown.update(fit.step, fit.steps)
+    fit.write(model)
+    scores = validate(model, held, fit.view, str(fit.device)) if held else None
+    seconds = round(time.monotonic() - started, 1)
+    return {"step": fit.step, "seconds": seconds, "loss": np.mean(losses), "validation": scores}
+
+
+def _counts(frames: list[Frame]) -> dict[str, int]:
+    """How many frames there are, how many of them are empty, and how many cells they hold."""
     cells = [int((~frame.vague).sum()) for frame in frames]
-    if needed_in and not any(cells):
-        raise InputError(f"the labels, read as {needed_in}, leave no cell to train on. Label some, or lower holdout.")
     return {"frames": len(cells), "empty": cells.count(0), "cells": sum(cells)}
 
 
+def _require_cells(frames: list[Frame], meaning: str) -> None:
+    if all(frame.vague.all() for frame in frames):
+        raise InputError(f"the labels, read as {meaning}, leave no cell to train on. Label some, or lower holdout.")
+
+
 def _shrink(frames: list[Frame], meaning: str) -> int:
-    """Cells near the size of the paper's default boxes need the least training, and run fastest."""
-    _counts(frames, meaning)
-    boxes = np.concatenate([frame.boxes[~frame.vague] for frame in frames])
-    typical = np.median(np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1)))
+    """The power of two that brings a typical cell near the paper's default boxes, where it trains and runs fastest."""
+    _require_cells(frames, meaning)
+    typical = np.median(np.sqrt(cell_sizes(frames).prod(1)))
     return int(2 ** max(math.ceil(math.log2(typical / _LARGEST_CELL)), 0))

@@ -1,18 +1,20 @@
 """Separable Gaussian filters, whose result at a voxel is the same to the bit in any block that holds its halo."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from cascade_dask.detectors.pixels.lanes import WIDTH, fma, kernel, load, store
-from cascade_dask.detectors.pixels.scratch import scratch, whole_vectors
+from cascade_dask.detectors.forest.scratch import scratch, whole_vectors
+from cascade_dask.detectors.forest.simd import WIDTH, fma, kernel, load, store
 from cascade_dask.geometry import Box
 from cascade_dask.image import Array
 
 
 def radius(sigma: float, window: float) -> int:
+    """The radius of a Gaussian that is cut off at `window` sigmas."""
     return int(window * sigma + 0.5)
 
 
@@ -37,11 +39,13 @@ def correlate(out: Array, source: Array, centre: int, step: int, count: int, wei
     done = 0
     # Four sums at a time hide the latency of each.
     while done + 4 * WIDTH <= count:
-        at, w = centre + done, weights[0]
+        at = centre + done
+        w = weights[0]
         a, b = load(source, at) * w, load(source, at + WIDTH) * w
         c, d = load(source, at + 2 * WIDTH) * w, load(source, at + 3 * WIDTH) * w
         for j in range(1, len(weights)):
-            lo, hi, w = at - j * step, at + j * step, weights[j]
+            lo, hi = at - j * step, at + j * step
+            w = weights[j]
             a = fma(fma(load(source, lo), sign, load(source, hi)), w, a)
             b = fma(fma(load(source, lo + WIDTH), sign, load(source, hi + WIDTH)), w, b)
             c = fma(fma(load(source, lo + 2 * WIDTH), sign, load(source, hi + 2 * WIDTH)), w, c)
@@ -61,7 +65,7 @@ def correlate(out: Array, source: Array, centre: int, step: int, count: int, wei
 
 @kernel
 def _smooth(out: Array, values: Array, zs: Array, ys: Array, xs: Array, weights: Any, work: Array, width: int) -> None:
-    """`zs`, `ys` and `xs` list the voxels to read. Rows of `work` have `width` values, of which `xs` fills some."""
+    """Filter along z, y and x into `out`. `zs`, `ys` and `xs` list the voxels to read, into rows of `width`."""
     depth, height, pitch = out.shape
     rz, ry, rx = len(weights[0]) - 1, len(weights[1]) - 1, len(weights[2]) - 1
     plane = len(ys) * width
@@ -75,7 +79,8 @@ def _smooth(out: Array, values: Array, zs: Array, ys: Array, xs: Array, weights:
     for y in range(len(ys)):
         # Gathered rows lie side by side in the first-level cache; in place they would evict each other.
         for z in range(len(zs)):
-            row, into = values[zs[z], ys[y]], gathered[z * width :]
+            row = values[zs[z], ys[y]]
+            into = gathered[z * width :]
             for x in range(first):
                 into[x] = row[xs[x]]
             for x in range(0, run, WIDTH):
@@ -107,7 +112,8 @@ def smooth(values: Array, box: Box, sigmas: Sequence[float], window: float, name
     weights = tuple(taps(sigma, window) for sigma in sigmas)
     spans = zip(box.lo, box.hi, weights, values.shape, strict=True)
     zs, ys, xs = (mirrored(lo - len(h) + 1, hi + len(h) - 1, extent)[0] for lo, hi, h, extent in spans)
-    depth, height, pitch = *box.shape[:2], whole_vectors(box.shape[2])
+    depth, height, length = box.shape
+    pitch = whole_vectors(length)
     width = whole_vectors(len(xs))
     work = scratch("work", (depth * len(ys) + max(len(zs), height) + 1) * width)
     out = scratch(name, depth * height * pitch).reshape(depth, height, pitch)
@@ -126,7 +132,7 @@ def as_volume(voxels: Array, keep: Box) -> tuple[Array, Box]:
 
 def even_tiles(box: Box, largest: Sequence[int]) -> list[Box]:
     """`box` in the fewest tiles of near-equal size that are no larger than `largest`."""
-    cell = tuple(-(-n // -(-n // limit)) for n, limit in zip(box.shape, largest, strict=True))
+    cell = tuple(math.ceil(n / math.ceil(n / limit)) for n, limit in zip(box.shape, largest, strict=True))
     tiles = Box.of(box.shape).tiles(cell)
     return [Box.between(np.add(tile.lo, box.lo), np.add(tile.hi, box.lo)) for tile in tiles]
 

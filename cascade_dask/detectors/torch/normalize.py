@@ -36,9 +36,10 @@ def shift_and_scale(normalize: Any, channels: int, dtype: np.dtype[Any]) -> tupl
         if len(numbers) not in (1, channels):
             raise InputError(f"normalize.{key} has {len(numbers)} entries, but the stage has {channels} channel(s)")
         values[key] = np.broadcast_to(numbers, channels)
-    shift, scale = (
-        (values["mean"], values["std"]) if "std" in values else (values["min"], values["max"] - values["min"])
-    )
+    if "std" in values:
+        shift, scale = values["mean"], values["std"]
+    else:
+        shift, scale = values["min"], values["max"] - values["min"]
     if not scale.all():
         raise InputError(f"normalize is {dict(normalize)}, which divides by zero")
     return shift.astype(np.float32), scale.astype(np.float32)

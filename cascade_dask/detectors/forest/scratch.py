@@ -4,8 +4,10 @@ import threading
 
 import numpy as np
 
-from cascade_dask.detectors.pixels.lanes import WIDTH
+from cascade_dask.detectors.forest.simd import WIDTH
 from cascade_dask.image import Array
+
+_CACHE_LINE_BYTES = 64
 
 _local = threading.local()
 
@@ -15,10 +17,11 @@ def scratch(name: str, size: int) -> Array:
     held: Array | None = getattr(_local, name, None)
     if held is None or len(held) < size + WIDTH:
         fresh = np.zeros(size + 2 * WIDTH, np.float32)
-        held = fresh[-fresh.ctypes.data % 64 // 4 :]
+        held = fresh[-fresh.ctypes.data % _CACHE_LINE_BYTES // fresh.itemsize :]
         setattr(_local, name, held)
     return held[:size]
 
 
 def whole_vectors(count: int) -> int:
+    """`count`, rounded up to a multiple of a vector's width."""
     return -(-count // WIDTH) * WIDTH

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cascade_dask import units, validation
-from cascade_dask.detectors.base import Detector, Scorer, View, existing_file, file_digest
+from cascade_dask.detectors.base import Detector, Scorer, View, existing_file
 from cascade_dask.detectors.model_file import Trained, check_scale, check_shape
 from cascade_dask.detectors.trimmed import Trimmed
 from cascade_dask.errors import wrap_errors
@@ -14,9 +14,14 @@ from cascade_dask.errors import wrap_errors
 
 @dataclass(frozen=True)
 class Forest(Trained):
-    """Scores from 0 to 1 by a model from `cascade-dask train forest`.
+    """A random forest from `cascade-dask train forest`. It scores from 0 to 1.
 
-    `strict=False` applies the model at another scale or voxel type.
+    Parameters
+    ----------
+    path : str or path
+        The model's file.
+    strict : bool, default True
+        False applies the model at another scale, voxel type or channel than it was trained on.
     """
 
     kind = "forest"
@@ -36,8 +41,15 @@ class Forest(Trained):
 class Ilastik(Detector):
     """The probability of one class, by a trained ilastik pixel classification project (.ilp).
 
-    `label` is that class: its index from 0, or its name. A project does not record its scale, so give the
-    `pixel_size` that it was trained on, such as "2 um", to have other levels refused.
+    Parameters
+    ----------
+    path : str or path
+        The project's file.
+    label : int or str
+        The objects' class: its index from 0, or its name.
+    pixel_size : str, optional
+        The pixel size that the project was trained on, such as "2 um". A project does not record its scale, so give
+        this to have other levels refused.
     """
 
     kind = "ilastik"
@@ -57,7 +69,7 @@ class Ilastik(Detector):
         from cascade_dask.detectors.pixels.trees import Classifier
 
         project = read_project(self.path, self.label)
-        ndim = 3 if project.features.halo[0] else 2
+        ndim = 3 if any(item.is_3d for item in project.features.items) else 2
         check_shape(self.path, project.channels, ndim, view)
         if self.pixel_size is not None:
             if view.voxel_size is None:
@@ -66,6 +78,3 @@ class Ilastik(Detector):
             check_scale(self.path, needed, view.voxel_size, "pixels of {} µm", "or leave out pixel_size")
         classifier = Classifier(project.features, project.trees)
         return Trimmed(classifier.features.halo[-ndim:], classifier.scores)
-
-    def fingerprint(self) -> str:
-        return file_digest(self.path)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import io
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from cascade_dask.detectors.fingerprint import survey
-from cascade_dask.detectors.target import Target, code_name
+from cascade_dask.detectors.torch.process_state import seeded
 from cascade_dask.errors import InputError, wrap_errors
 
 FixedShape = tuple[int | None, ...]
@@ -43,7 +44,7 @@ def read_weights(path: str | Path) -> dict[str, torch.Tensor]:
             return load_file(path)
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception:
+    except Exception:  # torch's message advises loading the file as code.
         saved = None
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(saved, Mapping) and isinstance(saved.get(key), Mapping):
@@ -65,23 +66,36 @@ def load_weights(module: torch.nn.Module, weights: dict[str, torch.Tensor], path
         module.load_state_dict(weights)
 
 
-def build(target: Any, args: dict[str, Any], path: str | Path | None) -> tuple[torch.nn.Module, FixedShape]:
-    """A private module in eval mode."""
-    if target is None or isinstance(target, Exported):
-        return _exported(io.BytesIO(target.content) if target else Path(path or ""))
-    made = target.load() if isinstance(target, Target) else target
-    if isinstance(made, torch.nn.Module):
-        module = copy.deepcopy(made)
+def build(target: Any, name: str, args: dict[str, Any], path: str | Path | None) -> tuple[torch.nn.Module, FixedShape]:
+    """A module in eval mode that the user does not hold, and its fixed shape. `name` is the target's, for messages."""
+    if isinstance(target, Exported):
+        return _exported(io.BytesIO(target.content))
+    if target is None:
+        assert path is not None
+        return _exported(Path(path))
+    if isinstance(target, torch.nn.Module):
+        module = copy.deepcopy(target)
     else:
-        with wrap_errors(f"{code_name(target)} cannot be built with args {args}"):
-            module = _seeded(made, args, 0)
-        if not isinstance(module, torch.nn.Module):
-            raise InputError(f"{code_name(target)} gives a {type(module).__name__}, but must give a torch module")
-        if path is None and _weights_digest(module) != _weights_digest(_seeded(made, args, 1)):
-            raise InputError(f"{code_name(target)} starts with random weights. Give the path of trained ones.")
+        module = _constructed(target, name, args, has_weights=path is not None)
     if path is not None:
         load_weights(module, read_weights(path), path)
     return module.eval(), ()
+
+
+def _constructed(make: Any, name: str, args: dict[str, Any], has_weights: bool) -> torch.nn.Module:
+    with wrap_errors(f"{name} cannot be built with args {args}"), seeded(0):
+        module = make(**args)
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"{name} gives a {type(module).__name__}, but must give a torch module")
+    if not has_weights:
+        with seeded(1):
+            other = make(**args)
+        if _weights_digest(module) != _weights_digest(other):
+            raise InputError(f"{name} starts with random weights. Give the path of trained ones.")
+    # It may be, or hold, a network of the user's. Some cannot be copied, such as those with `weight_norm` or a lock.
+    with suppress(RuntimeError, TypeError):
+        module = copy.deepcopy(module)
+    return module
 
 
 def on_cpu(module: torch.nn.Module) -> torch.nn.Module:
@@ -94,12 +108,6 @@ def _weights_digest(module: torch.nn.Module) -> str:
     return survey(dict(module.state_dict())).digest()
 
 
-def _seeded(make: Any, args: dict[str, Any], seed: int) -> Any:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return make(**args)
-
-
 def _exported(file: Path | io.BytesIO) -> tuple[torch.nn.Module, FixedShape]:
     if isinstance(file, Path) and file.suffix.lower() != ".pt2":
         raise InputError(
@@ -107,12 +115,18 @@ def _exported(file: Path | io.BytesIO) -> tuple[torch.nn.Module, FixedShape]:
         )
     with wrap_errors(f"{file} cannot be loaded as an exported program"):
         program = torch.export.load(file)
-    for node in program.graph.nodes:
-        names = [argument.name for argument in getattr(getattr(node.target, "_schema", None), "arguments", [])]
-        given = dict(zip(names, node.args, strict=False))
-        if given.get("train") is True or ("batch_norm" in str(node.target) and given.get("training") is True):
-            raise InputError("the program was exported in training mode. Call .eval() on the model, then export it.")
+    if any(map(_is_in_training_mode, program.graph.nodes)):
+        raise InputError("the program was exported in training mode. Call .eval() on the model, then export it.")
     inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     if len(inputs) != 1:
         raise InputError(f"the exported program takes {len(inputs)} inputs, but must take one")
     return program.module(), tuple(n if isinstance(n, int) else None for n in inputs[0].meta["val"].shape)
+
+
+def _is_in_training_mode(node: torch.fx.Node) -> bool:
+    """Whether an operation of an exported program is a dropout or a batch norm that behaves as in training."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None:
+        return False
+    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
+    return given.get("train") is True or ("batch_norm" in str(node.target) and given.get("training") is True)

@@ -38,28 +38,35 @@ def _primitive(define: Callable[..., Any]) -> Any:
     return intrinsic(define)
 
 
-class Lanes(types.Type):
+class Vector(types.Type):
+    """Numba's type for `WIDTH` floats of 32 or 64 bits."""
+
     def __init__(self, bits: int) -> None:
-        self.bits, self.scalar = bits, types.float32 if bits == 32 else types.float64
+        self.bits = bits
+        self.scalar = types.float32 if bits == 32 else types.float64
         self.vector = ir.VectorType(ir.FloatType() if bits == 32 else ir.DoubleType(), WIDTH)
-        super().__init__(f"Lanes{bits}")
+        super().__init__(f"Vector{bits}")
 
 
-_SINGLE, _DOUBLE = Lanes(32), Lanes(64)
-register_model(Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.vector))
+_SINGLE = Vector(32)
+_DOUBLE = Vector(64)
+register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.vector))
 
 
-def _spread(context: Any, builder: Any, value: Any, given: Any, lanes: Lanes) -> Any:
-    if isinstance(given, Lanes):
+def _spread(context: Any, builder: Any, value: Any, given: Any, vectors: Vector) -> Any:
+    """`value` as a vector: a plain number is repeated in every lane."""
+    if isinstance(given, Vector):
         return value
-    one = builder.insert_element(lanes.vector(ir.Undefined), context.cast(builder, value, given, lanes.scalar), _I32(0))
+    one = builder.insert_element(
+        vectors.vector(ir.Undefined), context.cast(builder, value, given, vectors.scalar), _I32(0)
+    )
     return builder.shuffle_vector(one, one, ir.VectorType(_I32, WIDTH)([0] * WIDTH))
 
 
 def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
     """The arguments as vectors, with plain numbers repeated in every lane."""
-    lanes = next(kind for kind in signature.args if isinstance(kind, Lanes))
-    return [_spread(context, builder, *pair, lanes) for pair in zip(values, signature.args, strict=True)]
+    vectors = next(kind for kind in signature.args if isinstance(kind, Vector))
+    return [_spread(context, builder, *pair, vectors) for pair in zip(values, signature.args, strict=True)]
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -69,25 +76,29 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 
 def _llvm(name: str) -> Callable[..., Any]:
+    """The code generator for LLVM's function `name` on vectors."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        lanes = signature.return_type
-        kind = ir.FunctionType(lanes.vector, [lanes.vector] * len(values))
-        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f{lanes.bits}")
+        vectors = signature.return_type
+        kind = ir.FunctionType(vectors.vector, [vectors.vector] * len(values))
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f{vectors.bits}")
         return builder.call(function, _operands(context, builder, signature, values))
 
     return emit
 
 
 def _arithmetic(symbol: Any, instruction: str) -> None:
+    """Define an operator on two vectors, or on a vector and a number."""
+
     def result(a: Any, b: Any) -> Any:
-        kinds = {kind for kind in (a, b) if isinstance(kind, Lanes)}
+        kinds = {kind for kind in (a, b) if isinstance(kind, Vector)}
         return kinds.pop() if len(kinds) == 1 else None
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return getattr(builder, instruction)(*_operands(context, builder, signature, values))
 
     type_callable(symbol)(lambda context: result)
-    for pair in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
+    for pair in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
         lower_builtin(symbol, *pair)(emit)
 
 
@@ -105,6 +116,8 @@ def load(typer: Any, array: Any, index: Any) -> Any:
 
 @_primitive
 def store(typer: Any, array: Any, index: Any, value: Any) -> Any:
+    """Write a vector to a contiguous float32 array, from a flat index on."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         single = values[2] if value.bits == 32 else builder.fptrunc(values[2], _SINGLE.vector)
         builder.store(single, _address(context, builder, signature, values), align=4)
@@ -114,6 +127,7 @@ def store(typer: Any, array: Any, index: Any, value: Any) -> Any:
 
 @_primitive
 def widen(typer: Any, value: Any) -> Any:
+    """A vector in double precision."""
     return _DOUBLE(value), lambda c, b, s, v: b.fpext(v[0], _DOUBLE.vector)
 
 
@@ -158,7 +172,7 @@ def where(typer: Any, bits: Any, chosen: Any, other: Any) -> Any:
         flags = builder.bitcast(builder.trunc(values[0], ir.IntType(WIDTH)), ir.VectorType(ir.IntType(1), WIDTH))
         return builder.select(flags, *_operands(context, builder, signature, values)[1:])
 
-    return (chosen if isinstance(chosen, Lanes) else other)(bits, chosen, other), emit
+    return (chosen if isinstance(chosen, Vector) else other)(bits, chosen, other), emit
 
 
 @_primitive

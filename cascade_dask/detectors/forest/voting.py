@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask.detectors.pixels.lanes import WIDTH, below, kernel, load, lowest_bit, store, variable, where
+from cascade_dask.detectors.forest.simd import WIDTH, below, kernel, load, lowest_bit, store, variable, where
 from cascade_dask.image import Array
 
 ROWS = 4
@@ -25,6 +25,7 @@ _U = np.uint64
 
 @kernel
 def _below(values: Array, at: int, limit: Any) -> Any:
+    """A bit for each of the 64 values from `at` on, set where it is below `limit`."""
     bits = below(load(values, at), limit) | below(load(values, at + WIDTH), limit) << WIDTH
     bits |= below(load(values, at + 2 * WIDTH), limit) << 2 * WIDTH
     return bits | below(load(values, at + 3 * WIDTH), limit) << 3 * WIDTH
@@ -35,14 +36,18 @@ def _descend(group: Array, votes: Array, live: int, roots: Array, forest: Any, q
     """Add to `votes` what the trees at `roots` give the `live` voxels. A negative node is the leaf `~node`."""
     table, limits, leaves = forest
     nodes, ends, forks = queue[0], queue[1], queue[2]
-    one, two, waiting, ended = _U(1), _U(2), _U(2 * len(roots)), _U(0)
+    one, two = _U(1), _U(2)
+    # Each queue holds pairs of a node and the bits of the voxels that have reached it.
+    waiting = _U(2 * len(roots))
+    ended = _U(0)
     for i in range(len(roots)):
         nodes[2 * i], nodes[2 * i + 1] = roots[i], live
     while waiting:
         # A depth at a time, in two loops, so that no comparison waits to learn where the last one was queued.
         count = two * waiting
         for at in range(_U(0), waiting, two):
-            node, mask, to = _U(nodes[at]), nodes[at + one], two * at
+            node, mask = _U(nodes[at]), nodes[at + one]
+            to = two * at
             left = _below(group, table[node + _U(COLUMN)], limits[node + _U(LIMIT)]) & mask
             forks[to], forks[to + one] = table[node], left
             forks[to + two], forks[to + _U(3)] = table[node + one], mask ^ left
@@ -51,6 +56,7 @@ def _descend(group: Array, votes: Array, live: int, roots: Array, forest: Any, q
             child, bits = forks[at], forks[at + one]
             nodes[waiting], nodes[waiting + one] = child, bits
             ends[ended], ends[ended + one] = child, bits
+            # Each pair is written to both queues, and kept by moving an end. An `if` here would be mispredicted.
             waiting += two * _U((bits != 0) & (child >= 0))
             # Leaf 0 is worth nothing.
             ended += two * _U((bits != 0) & (child < -1))
@@ -66,21 +72,24 @@ def _descend(group: Array, votes: Array, live: int, roots: Array, forest: Any, q
 
 
 @kernel
-def screen(doubtful: Array, values: Array, tile: Any, place: Any, quiet: Array, outside: Array) -> int:
-    """List the voxels with a feature outside `quiet`, neighbours together, and return their count.
+def find_candidates(candidates: Array, values: Array, tile: Any, place: Any, bounds: Array, outside: Array) -> int:
+    """List the voxels with a feature outside `bounds`, neighbours together, and return their count.
 
-    Each gets a row of `doubtful`: where it lies in a row of `values`, and where in the output.
+    Each gets a row of `candidates`: where it lies in a row of `values`, and where in the output.
     """
     depth, height, width, pitch = tile
     origin, out_plane, out_row = place
-    count, across = 0, pitch // WIDTH
+    count = 0
+    across = pitch // WIDTH
     for z in range(depth):
         for top in range(0, height, ROWS):
-            rows, start = min(ROWS, height - top), (z * height + top) * pitch
+            rows = min(ROWS, height - top)
+            start = (z * height + top) * pitch
             for i in range(rows * across):
                 outside[i] = 0
             for column in range(len(values)):
-                source, low, high = values[column], quiet[0, column], quiet[1, column]
+                source = values[column]
+                low, high = bounds[0, column], bounds[1, column]
                 for i in range(rows * across):
                     value = load(source, start + i * WIDTH)
                     outside[_U(i)] |= below(value, low) | ~below(value, high)
@@ -88,8 +97,8 @@ def screen(doubtful: Array, values: Array, tile: Any, place: Any, quiet: Array, 
                 for y in range(rows):
                     bits = outside[y * across + x // WIDTH] & (1 << min(width - x, WIDTH)) - 1
                     while bits:
-                        doubtful[count, 0] = start + y * pitch + x + lowest_bit(bits)
-                        doubtful[count, 1] = origin + z * out_plane + (top + y) * out_row + x + lowest_bit(bits)
+                        candidates[count, 0] = start + y * pitch + x + lowest_bit(bits)
+                        candidates[count, 1] = origin + z * out_plane + (top + y) * out_row + x + lowest_bit(bits)
                         count += 1
                         bits &= bits - 1
     return count
@@ -103,15 +112,18 @@ def vote(
     trees = len(roots)
     floor = least_sum(cut, trees)
     votes, group = work[:GROUP], work[GROUP:]
+    # No voxel can be ruled out before this many trees have voted.
     first = min(max(int(trees - floor) + 1, 1), trees)
     for start in range(0, len(voxels), GROUP):
         members = voxels[start : start + GROUP]
         for i in range(GROUP):
             votes[i] = 0
         for column in range(len(values)):
-            source, into = values[column], group[column * GROUP :]
+            source = values[column]
+            into = group[column * GROUP :]
             for i in range(len(members)):
                 into[_U(i)] = source[members[_U(i), 0]]
+            # x - x is 0, or NaN if x is not finite.
             for i in range(0, GROUP, WIDTH):
                 store(votes, i, load(votes, i) + (load(into, i) - load(into, i)))
         live = -1 if len(members) == GROUP else (1 << len(members)) - 1
@@ -131,40 +143,44 @@ def vote(
 
 @kernel
 def least_sum(cut: Any, trees: int) -> float:
-    """A sum of votes below this has a mean of `cut` or less, with room for rounding."""
+    """The least sum of votes whose mean may be above `cut`, with room for rounding."""
     return float(cut * trees) - 0.01
 
 
 @kernel
-def widen_quiet(quiet: Array, steps: Array, roots: Array, forest: Any, floor: float, queue: Array) -> None:
-    """Move each bound of `quiet` along `steps` (step, side, column) while nothing inside can pass `floor`."""
+def widen_bounds(bounds: Array, steps: Array, roots: Array, forest: Any, floor: float, queue: Array) -> None:
+    """Move each bound of `bounds` along `steps` (step, side, column) while nothing inside can pass `floor`."""
     for step in range(len(steps)):
-        for column in range(quiet.shape[1]):
+        for column in range(bounds.shape[1]):
             for side in range(2):
-                old = quiet[side, column]
+                old = bounds[side, column]
                 if old == steps[max(step - 1, 0), side, column] != steps[step, side, column]:
-                    quiet[side, column] = steps[step, side, column]
-                    if ceiling(quiet, roots, forest, queue) >= floor:
-                        quiet[side, column] = old
+                    bounds[side, column] = steps[step, side, column]
+                    if highest_sum(bounds, roots, forest, queue) >= floor:
+                        bounds[side, column] = old
 
 
 @kernel
-def ceiling(quiet: Array, roots: Array, forest: Any, queue: Array) -> float:
-    """No voxel with `quiet[0] <= features < quiet[1]` gets a larger sum of votes than this."""
+def highest_sum(bounds: Array, roots: Array, forest: Any, queue: Array) -> float:
+    """An upper limit on the sum of votes of any voxel with `bounds[0] <= features < bounds[1]`."""
     table, limits, leaves = forest
-    stack, total = queue[0], 0.0
+    pending = queue[0]
+    total = 0.0
     for root in roots:
-        stack[0], held, best = root, 1, 0.0
+        pending[0] = root
+        held = 1
+        best = 0.0
         while held and best < 1:
             held -= 1
-            node = stack[held]
+            node = pending[held]
             if node < 0:
                 best = max(best, leaves[~node])
                 continue
             column = table[node + COLUMN] // GROUP
-            stack[held] = table[node]
-            held += quiet[0, column] < limits[node + LIMIT]
-            stack[held] = table[node + 1]
-            held += quiet[1, column] > limits[node + LIMIT]
+            # Each child is pushed, and stays only if the bounds reach its side.
+            pending[held] = table[node]
+            held += bounds[0, column] < limits[node + LIMIT]
+            pending[held] = table[node + 1]
+            held += bounds[1, column] > limits[node + LIMIT]
         total += best
     return total

@@ -2,21 +2,25 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from cascade_dask.detectors.base import InputSpec, Patch, Scorer, View
-from cascade_dask.detectors.normalize import shift_and_scale
+from cascade_dask.detectors.torch.normalize import shift_and_scale
+from cascade_dask.detectors.torch.process_state import FULL_FLOAT32
+from cascade_dask.detectors.torch_shapes import largest_input
 from cascade_dask.errors import InputError
 from cascade_dask.image import Array
 
 # A CPU is fastest while activations stay in its cache; a GPU needs enough work to fill it.
 _BATCH_VOXELS = {"cpu": 2**16, "cuda": 2**23}
 _LAYOUTS = {2: torch.channels_last, 3: torch.channels_last_3d}
-_SLACK = 1e-3
+_RANGE_SLACK = 1e-3
+"""How far rounding may take a score outside 0 to 1."""
 
 
 class _Batch(NamedTuple):
@@ -30,7 +34,11 @@ class _Batch(NamedTuple):
 
 
 class Network(Scorer):
-    """Takes over `module`, which is in eval mode. The options are those of `Torch`; `batch` is a fixed size."""
+    """A scorer that runs `module`, which is in eval mode and which nobody else holds.
+
+    `batch` is the only batch size that it takes, if there is just one. It is called within the context `modules`.
+    The other options are those of `Torch`.
+    """
 
     def __init__(
         self,
@@ -44,22 +52,30 @@ class Network(Scorer):
         label: int | None = None,
         precision: str = "auto",
         batch: int | None = None,
+        modules: AbstractContextManager[None] | None = None,
     ) -> None:
-        self.input_spec, self.activation, self.label, self.batch = input_spec, activation, label, batch
+        self.input_spec = input_spec
+        self.activation = activation
+        self.label = label
+        self.batch = batch
+        self.modules = nullcontext() if modules is None else modules
         self.device = torch.device(device)
         self.on_gpu = self.device.type == "cuda"
         self.batch_voxels = _BATCH_VOXELS[self.device.type]
         self.layout = _LAYOUTS.get(input_spec.ndim, torch.contiguous_format)
         self.module = module.to(self.device, torch.float32)
         self._lay_out(self.layout)
-        self.scaling = [
-            torch.from_numpy(values).to(self.device).view(-1, *[1] * input_spec.ndim)
-            for values in (() if normalize is None else shift_and_scale(normalize, view.channels, view.dtype))
-        ]
-        if self.on_gpu:
-            # TensorFloat-32 would round raw intensities as half precision does, and its noise would look like seams.
-            torch.backends.cudnn.allow_tf32 = False
+        self.scaling: tuple[torch.Tensor, torch.Tensor] | None = None
+        if normalize is not None:
+            shift, scale = shift_and_scale(normalize, view.channels, view.dtype)
+            self.scaling = self._per_channel(shift), self._per_channel(scale)
         self.half = reduced_precision(precision, normalize is not None, view.dtype) if self.on_gpu else None
+
+    def _per_channel(self, values: Array) -> torch.Tensor:
+        return torch.from_numpy(values).to(self.device).view(-1, *[1] * self.input_spec.ndim)
+
+    def largest_input(self, call: Callable[[], object], voxels: int) -> int:
+        return largest_input(call, voxels)
 
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array | None]:
         # One batch is launched ahead, so the device works while the host labels the last and reads the next.
@@ -75,12 +91,14 @@ class Network(Scorer):
         yield from self._collect(previous, threshold)
 
     def _batches(self, patches: Iterable[Patch]) -> Iterator[list[Array]]:
+        """The patches' voxels, in batches of one shape."""
         for shape, alike in itertools.groupby((patch.voxels for patch in patches), np.shape):
             size = math.prod(shape[1:])
             while inputs := list(itertools.islice(alike, self.batch or max(self.batch_voxels // size, 1))):
                 yield inputs
 
     def _launch(self, inputs: list[Array], half: torch.dtype | None) -> list[_Batch]:
+        """Start the network on `inputs`, in several batches if they do not fit in memory as one."""
         try:
             return [self._forward(inputs, half)]
         except torch.OutOfMemoryError:
@@ -105,17 +123,21 @@ class Network(Scorer):
     def _forward(self, inputs: list[Array], half: torch.dtype | None) -> _Batch:
         stored = torch.from_numpy(np.empty(0, inputs[0].dtype)).dtype
         host = torch.empty((self.batch or len(inputs), *inputs[0].shape), dtype=stored, pin_memory=self.on_gpu)
-        np.stack(inputs + inputs[-1:] * (len(host) - len(inputs)), out=host.numpy())
+        filling = [inputs[-1]] * (len(host) - len(inputs))  # A fixed batch size must be met.
+        np.stack(inputs + filling, out=host.numpy())
         values = host.to(self.device, non_blocking=True).to(torch.float32, memory_format=self.layout)
-        if self.scaling:
-            values = values.sub_(self.scaling[0]).div_(self.scaling[1])
-        with torch.autocast(self.device.type, half, enabled=half is not None):
+        if self.scaling is not None:
+            shift, scale = self.scaling
+            values = values.sub_(shift).div_(scale)
+        flags = FULL_FLOAT32 if self.on_gpu else nullcontext()
+        with self.modules, flags, torch.autocast(self.device.type, half, enabled=half is not None):
             output = self.module(values)
         scores = self._wanted(output, len(host))[: len(inputs)].contiguous()
         flat = scores.flatten(1)
         ranges = torch.stack([flat.amin(1), flat.amax(1)], 1)
         # A copy that does not block lands in pinned memory.
-        scores, ranges = scores.to("cpu", non_blocking=True), ranges.to("cpu", non_blocking=True)
+        scores = scores.to("cpu", non_blocking=True)
+        ranges = ranges.to("cpu", non_blocking=True)
         ready = torch.cuda.current_stream(self.device).record_event() if self.on_gpu else None
         return _Batch(inputs, scores, ranges, ready, half)
 
@@ -132,7 +154,8 @@ class Network(Scorer):
             )
         scores: torch.Tensor = output if output.ndim == self.input_spec.ndim + 2 else output.unsqueeze(1)
         classes = scores.shape[1]
-        if (self.label is None and classes > 1) or (self.label or 0) >= classes:
+        channel = 0 if self.label is None else self.label
+        if (self.label is None and classes > 1) or channel >= classes:
             raise InputError(
                 f"the network returns {classes} channel(s), and label is {self.label}. "
                 f"Set label to the wanted one, from 0 to {classes - 1}."
@@ -141,10 +164,11 @@ class Network(Scorer):
             if classes == 1:
                 raise InputError('softmax over one channel is always 1. Use activation = "sigmoid".')
             scores = scores.float().softmax(1)
-        scores = scores[:, self.label or 0].float()
+        scores = scores[:, channel].float()
         return scores.sigmoid() if self.activation == "sigmoid" else scores
 
     def _collect(self, batches: list[_Batch], threshold: float | None) -> Iterator[Array | None]:
+        """Wait for each batch, and give its patches' scores."""
         for batch in batches:
             if batch.ready is not None:
                 batch.ready.synchronize()
@@ -155,7 +179,7 @@ class Network(Scorer):
             for scores, (low, high) in zip(batch.scores.numpy(), batch.ranges.tolist(), strict=True):
                 if threshold is None:
                     yield scores
-                elif self.activation is None and (low < -_SLACK or high > 1 + _SLACK):
+                elif self.activation is None and (low < -_RANGE_SLACK or high > 1 + _RANGE_SLACK):
                     raise InputError(
                         f"the network's scores run from {low:.3g} to {high:.3g}, outside 0 to 1. Set activation "
                         'to "sigmoid" or "softmax" if they are logits, or to "none" to threshold them as they are.'
@@ -164,6 +188,7 @@ class Network(Scorer):
                     yield None if high <= threshold else scores
 
     def _lay_out(self, layout: torch.memory_format) -> None:
+        """Put the weights of the convolutions in a memory layout, which the inputs will then have too."""
         self.layout = layout
         for weight in self.module.parameters():
             if weight.ndim == self.input_spec.ndim + 2:

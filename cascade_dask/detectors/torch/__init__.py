@@ -1,0 +1,1 @@
+"""Detectors that run torch networks. Importing this package loads no torch."""
