@@ -22,7 +22,6 @@ from cascade_dask.storage.contents import ANYTHING, Contents, Entry
 from cascade_dask.storage.guard import END_BYTES
 from cascade_dask.storage.location import Location
 from cascade_dask.storage.names import PRODUCTS, RUN_FILES
-from cascade_dask.storage.remote.service import split_bucket
 
 T = TypeVar("T")
 
@@ -87,7 +86,7 @@ class Folder:
         *anonymous, signed = self._location(name).logins()
         if not anonymous:
             return read(signed)
-        bucket, _ = split_bucket(self.url)
+        bucket = self.url.partition("://")[2].partition("/")[0]
         if bucket in _private_buckets:
             return read(signed)
         try:

@@ -7,17 +7,17 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit, urlunsplit
 
 from cascade_dask import validation
 from cascade_dask.errors import InputError, redact
 from cascade_dask.storage.kvstore import KvStore
-from cascade_dask.storage.ranges import RemoteFile, Span, read_spans
-from cascade_dask.storage.remote import service_at
-from cascade_dask.storage.remote.service import Service, read_range_of
-from cascade_dask.storage.remote.transport import PastTheEndError
+from cascade_dask.storage.ranges import RemoteFile, Span, read_range_of, read_spans
 from cascade_dask.storage.threads import each
+
+if TYPE_CHECKING:
+    from cascade_dask.storage.remote.service import Service
 
 _VIEWER_PREFIX = re.compile(r"^(precomputed|n5|zarr[23]?)://(?=\w+://|/)")
 _VIEWER_SUFFIX = re.compile(r"\|(neuroglancer-precomputed|n5|zarr[23]?):$")
@@ -95,6 +95,8 @@ class Location:
     @property
     def service(self) -> Service:
         """The remote storage that a URL leads to."""
+        from cascade_dask.storage.remote import service_at
+
         return service_at(self.url, self.options)
 
     def logins(self) -> list[Location]:
@@ -128,10 +130,7 @@ class Location:
         if self.is_local:
             with open(self.url, "rb") as file:
                 return read_range_of(file, start, size)
-        try:
-            return self.service.read_range(start, size)
-        except PastTheEndError:
-            return b"", start
+        return self.service.read_range(start, size)
 
     def parts(self, spans: Sequence[Span]) -> list[bytes]:
         """The bytes of each span, which is a start and a size. Spans that adjoin are read in one request."""

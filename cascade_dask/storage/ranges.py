@@ -20,6 +20,13 @@ _GAP_BYTES = 16
 _CACHE_BYTES = 2**24
 
 
+def read_range_of(file: Any, start: int, size: int) -> tuple[bytes, int]:
+    """At most `size` bytes from `start` of an open file, and the file's length."""
+    length = file.seek(0, os.SEEK_END)
+    file.seek(start)
+    return file.read(max(min(size, length - start), 0)), length
+
+
 def read_spans(read_range: ReadRange, spans: Sequence[Span], name: str, remote: bool) -> list[bytes]:
     """The bytes of each span of the file `name`. Spans that adjoin are read together."""
 

@@ -66,7 +66,7 @@ class S3(Service):
     def read(self) -> bytes:
         return self.filesystem()[0].get_object(self.url).whole()
 
-    def read_range(self, start: int, size: int) -> tuple[bytes, int]:
+    def _read_range(self, start: int, size: int) -> tuple[bytes, int]:
         return self.filesystem()[0].get_object(self.url, transport.range_header(start, size)).part(start)
 
     def _all_options(self) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from cascade_dask.storage.kvstore import KvStore
+from cascade_dask.storage.ranges import read_range_of
+from cascade_dask.storage.remote.transport import PastTheEndError
 
 T = TypeVar("T")
 
@@ -46,6 +48,12 @@ class Service:
 
     def read_range(self, start: int, size: int) -> tuple[bytes, int]:
         """At most `size` bytes from `start`, and the file's length."""
+        try:
+            return self._read_range(start, size)
+        except PastTheEndError:
+            return b"", start
+
+    def _read_range(self, start: int, size: int) -> tuple[bytes, int]:
         filesystem, path = self.filesystem()
         with filesystem.open(path, "rb") as file:
             return read_range_of(file, start, size)
@@ -56,13 +64,6 @@ class Service:
         entries = (entry.rstrip("/") for entry in filesystem.ls(path, detail=False))
         # fsspec lists a file, or the marker of an empty folder, as itself.
         return [entry.rpartition("/")[2] for entry in entries if entry != path]
-
-
-def read_range_of(file: Any, start: int, size: int) -> tuple[bytes, int]:
-    """At most `size` bytes from `start` of an open file, and the file's length."""
-    length = file.seek(0, os.SEEK_END)
-    file.seek(start)
-    return file.read(max(min(size, length - start), 0)), length
 
 
 def split_bucket(url: str) -> tuple[str, str]:

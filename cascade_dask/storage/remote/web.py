@@ -51,7 +51,7 @@ class Web(Service):
     def read(self) -> bytes:
         return get(self.address(), self.headers()).whole()
 
-    def read_range(self, start: int, size: int) -> tuple[bytes, int]:
+    def _read_range(self, start: int, size: int) -> tuple[bytes, int]:
         return get(self.address(), self.headers() | {"Range": transport.range_header(start, size)}).part(start)
 
     def names(self) -> list[str]:
