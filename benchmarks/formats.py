@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tifffile
+import writers
 import zarr
 
 import cascade_dask as cd
 from benchmarks.common import WORKERS, real_data, report, scratch, share_allocator
 from cascade_dask.geometry import Box
-from tests import writers
 
 VOLUME, BLOCK, HALO = (256, 768, 768), 64, 8
 SLIDE, TILE, TILE_HALO = (8192, 8192), 256, 32
