@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple, SupportsIndex
 import numpy as np
 
 from cascade_dask import validation
-from cascade_dask.detectors.fingerprint import Survey, survey_class
+from cascade_dask.detectors.fingerprint import Dependencies, dependencies_of_class
 from cascade_dask.detectors.fingerprint.paths import file_digest, path_digest
 from cascade_dask.detectors.imports import Imports
 from cascade_dask.errors import InputError
@@ -308,7 +308,7 @@ class Detector(ABC):
         """Every file, folder or URL that it reads, its code included. No command writes over these."""
         if self._is_built_in:
             return self.data_files()
-        return [*self.data_files(), *self._class_survey().files()]
+        return [*self.data_files(), *self._class_dependencies().files()]
 
     def content_digest(self) -> str:
         """A digest of what it reads. By default, that is the content of the local ones among `data_files`."""
@@ -322,7 +322,7 @@ class Detector(ABC):
         """
         if self._is_built_in:
             return self.content_digest()
-        return self.content_digest() + self._class_survey().digest()
+        return self.content_digest() + self._class_dependencies().digest()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         reduced: Any = super().__reduce_ex__(protocol)
@@ -330,7 +330,7 @@ class Detector(ABC):
             return reduced
         # A worker may hold an older version of the class's module. Unpickling the imports first makes it forget that.
         make, arguments, *state = reduced
-        return _unpickled, (Imports.of(self._class_survey()), make, arguments), *state
+        return _unpickled, (Imports.of(self._class_dependencies()), make, arguments), *state
 
     @property
     def _is_built_in(self) -> bool:
@@ -339,8 +339,8 @@ class Detector(ABC):
     def _fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
 
-    def _class_survey(self) -> Survey:
-        return survey_class(type(self), self._fields())
+    def _class_dependencies(self) -> Dependencies:
+        return dependencies_of_class(type(self), self._fields())
 
 
 def _unpickled(imports: Imports, make: Callable[..., Detector], arguments: tuple[Any, ...]) -> Detector:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cascade_dask import units, validation
 from cascade_dask.detectors.base import Detector, Scorer, View, one_channel
-from cascade_dask.detectors.trimmed import Trimmed
+from cascade_dask.detectors.trimmed import TrimmedScorer
 from cascade_dask.errors import InputError
 
 _SURROUND = 1.6
@@ -66,4 +66,4 @@ class Blob(Detector):
         wide = [sigma * _SURROUND for sigma in narrow]
         first, second = (wide, narrow) if self.dark else (narrow, wide)
         halo = tuple(radius(sigma, _TRUNCATE) for sigma in wide)
-        return Trimmed(halo, lambda voxels, keep, _: difference(voxels, keep, first, second, _TRUNCATE))
+        return TrimmedScorer(halo, lambda voxels, keep, _: difference(voxels, keep, first, second, _TRUNCATE))

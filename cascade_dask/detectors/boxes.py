@@ -57,7 +57,7 @@ def split_rows(rows: Array) -> tuple[Array, Array, Array]:
     return rows[:, :ndim], rows[:, ndim:_SCORE], rows[:, _SCORE]
 
 
-def cleaned(rows: Array, threshold: float | None, suppress: float | None) -> Array:
+def kept_boxes(rows: Array, threshold: float | None, suppress: float | None) -> Array:
     """The rows that score above `threshold`, have a volume, and are not suppressed by a better one."""
     if not np.isfinite(rows).all():
         raise InputError("the detector returned a box with NaN or infinity in it, but all must be numbers")
@@ -128,7 +128,7 @@ class _FunctionBoxes(BoxScorer):
     suppress: float | None
 
     def boxes(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
-        return (cleaned(self._rows(self.function(patch.voxels)), threshold, self.suppress) for patch in patches)
+        return (kept_boxes(self._rows(self.function(patch.voxels)), threshold, self.suppress) for patch in patches)
 
     def _rows(self, returned: Any) -> Array:
         ndim = self.input_spec.ndim

@@ -9,8 +9,8 @@ import numpy as np
 
 from cascade_dask import validation
 from cascade_dask.detectors.base import Filter, InputSpec, Scorer, View
-from cascade_dask.detectors.own_code import OwnCode
 from cascade_dask.detectors.target import Target, as_target
+from cascade_dask.detectors.user_code import UserCode
 from cascade_dask.errors import InputError
 from cascade_dask.image import Array
 
@@ -19,7 +19,7 @@ _WITH_NEIGHBOUR = {-1: slice(1, None), 0: slice(None), 1: slice(None, -1)}
 
 
 @dataclass(frozen=True, eq=False)
-class Function(OwnCode):
+class Function(UserCode):
     """A function that maps a block to scores of the same spatial shape.
 
     Parameters

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cascade_dask.detectors.fingerprint import Survey, survey
+from cascade_dask.detectors.fingerprint import Dependencies, dependencies_of
 from cascade_dask.detectors.fingerprint.modules import locate, parsed
 from cascade_dask.detectors.fingerprint.state import constants
 from cascade_dask.detectors.recipe_modules import RecipeModules
@@ -25,7 +25,7 @@ from cascade_dask.detectors.target import Target
 from cascade_dask.errors import InputError
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     """What tells one version of a file from another, without reading it."""
 
     inode: int
@@ -33,7 +33,7 @@ class Stamp(NamedTuple):
     changed_ns: int
 
 
-Stamps = dict[Path, Stamp | None]
+FileStamps = dict[Path, FileStamp | None]
 """The stamp of each of some files, or None if it does not exist."""
 
 # Linux gives the start of a process from a boot time in whole seconds.
@@ -41,9 +41,9 @@ _CLOCK_SLACK_S = 2
 _INTERPRETER = uuid.uuid4().hex
 
 _lock = threading.Lock()
-_imported_with: dict[str, Stamps] = {}
+_imported_with: dict[str, FileStamps] = {}
 """For each module on the process's own path, its detector's files as they were when it was imported."""
-_recipe_stamps: weakref.WeakKeyDictionary[RecipeModules, Stamps] = weakref.WeakKeyDictionary()
+_recipe_stamps: weakref.WeakKeyDictionary[RecipeModules, FileStamps] = weakref.WeakKeyDictionary()
 """The same for the modules of each recipe that a loaded detector still uses."""
 
 
@@ -62,13 +62,16 @@ class Imports:
     driver: tuple[str, int]
 
     @classmethod
-    def of(cls, found: Survey) -> Imports:
-        """The imports of what was surveyed in this process."""
+    def of(cls, found: Dependencies) -> Imports:
+        """The imports of a detector in this process."""
         own = found.walk.modules.own
         altered = {}
         for (module, name), value in found.walk.module_globals.items():
             written = constants(own[module].source.tree) if module in own else {}
-            if name in written and (digest := survey(value).digest()) != survey(written[name]).digest():
+            if name not in written:
+                continue
+            digest = dependencies_of(value).digest()
+            if digest != dependencies_of(written[name]).digest():
                 altered[module, name] = digest
         modules = {name: module.source.digest for name, module in own.items()}
         return cls(next(iter(found.walk.targets), None), modules, found.data_files(), altered, _process())
@@ -128,19 +131,19 @@ class Imports:
                 files[name] = file
         return files
 
-    def _stamps(self, module_files: dict[str, Path]) -> Stamps:
+    def _stamps(self, module_files: dict[str, Path]) -> FileStamps:
         return {file: _stamp(file) for file in [*module_files.values(), *self.data_files]}
 
     def _check_constants(self) -> None:
         for (module, name), digest in self.altered.items():
-            if survey(getattr(importlib.import_module(module), name)).digest() != digest:
+            if dependencies_of(getattr(importlib.import_module(module), name)).digest() != digest:
                 raise InputError(
                     f"{module}.{name} has another value in this program than in its file, which the workers import. "
                     f"Pass the value in args, or write it in the file and reload {module}."
                 )
 
 
-def _modules_in_use(folder: Path, stamps: Stamps) -> RecipeModules | None:
+def _modules_in_use(folder: Path, stamps: FileStamps) -> RecipeModules | None:
     """The modules that another detector has imported from `folder`, if none of the stamped files has changed since."""
     for modules, known in list(_recipe_stamps.items()):
         if modules.folder == folder and all(known.get(file, stamp) == stamp for file, stamp in stamps.items()):
@@ -148,7 +151,7 @@ def _modules_in_use(folder: Path, stamps: Stamps) -> RecipeModules | None:
     return None
 
 
-def _drop_stale(files: dict[str, Path], stamps: Stamps, is_driver: bool) -> None:
+def _drop_stale(files: dict[str, Path], stamps: FileStamps, is_driver: bool) -> None:
     """Remove the modules with these `files` from `sys.modules`, if any of them is out of date."""
     names = set(files)
     if is_driver:
@@ -177,14 +180,14 @@ def _process() -> tuple[str, int]:
     return _INTERPRETER, os.getpid()
 
 
-def _stamp(file: Path) -> Stamp | None:
+def _stamp(file: Path) -> FileStamp | None:
     with suppress(OSError):
         about = file.stat()
-        return Stamp(about.st_ino, about.st_size, about.st_ctime_ns)
+        return FileStamp(about.st_ino, about.st_size, about.st_ctime_ns)
     return None
 
 
-def _is_stale(name: str, file: Path, stamps: Stamps) -> bool:
+def _is_stale(name: str, file: Path, stamps: FileStamps) -> bool:
     """Whether an imported module is not the one in `file`, or may have read other versions of the stamped files."""
     import psutil
 

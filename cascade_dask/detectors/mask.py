@@ -73,13 +73,14 @@ class Mask(Detector):
         return list(self.path.paths) if isinstance(self.path, Image) else super().data_files()
 
     def view_key(self, view: View) -> Hashable:
-        return view.image.axes, view.image.levels[0].shape, view.level
+        # Outlines of a whole series are picked by the time at which the image was opened.
+        return view.image.axes, view.image.levels[0].shape, view.level, view.image.options.get("time")
 
     def load(self, view: View, device: str) -> Scorer:
         if self._is_outlines:
-            from cascade_dask.detectors.outlines import Outlined
+            from cascade_dask.detectors.outlines import OutlineScorer
 
-            return Outlined.read(self.path, self.label, view)
+            return OutlineScorer.read(self.path, self.label, view)
         picture = self._open(view)
         level = mask_level(picture, view.image)
         found = marks.Marks.of(picture)

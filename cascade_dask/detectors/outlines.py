@@ -43,7 +43,7 @@ class _Area(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outlined(Scorer):
+class OutlineScorer(Scorer):
     """A scorer that gives 1 where the centre of any level-0 pixel of a voxel is inside an outline.
 
     The keys of `areas` are places along `plane_axes`, in level 0. An area holds all along the other leading axes.
@@ -56,7 +56,7 @@ class Outlined(Scorer):
     level: Level
 
     @classmethod
-    def read(cls, path: str, label: int | str | None, view: View) -> "Outlined":
+    def read(cls, path: str, label: int | str | None, view: View) -> "OutlineScorer":
         """The scorer of the outlines in a file that have the class or name `label`."""
         if len(view.axes) < 2:
             raise InputError(f"{path} holds outlines, but the image has one axis")

@@ -9,8 +9,8 @@ from typing import Any
 from cascade_dask import validation
 from cascade_dask.detectors.base import Detector
 from cascade_dask.detectors.kinds import ENTRY_POINT_GROUP, KINDS
-from cascade_dask.detectors.own_code import OwnCode
 from cascade_dask.detectors.target import Target
+from cascade_dask.detectors.user_code import UserCode
 from cascade_dask.errors import InputError
 
 
@@ -34,7 +34,7 @@ def detector_from_table(table: Any, folder: Path, stage_keys: Collection[str]) -
             raise InputError(f"the {made.kind} detector needs the key {name!r}")
     if "path" in options and "://" not in _text(options, "path"):
         options["path"] = str(validation.path("path", options["path"], folder))
-    if "target" in options and issubclass(made, OwnCode):
+    if "target" in options and issubclass(made, UserCode):
         options["target"] = Target.find(_text(options, "target"), folder)
     detector: Detector = made(**options)
     return detector
@@ -48,7 +48,7 @@ def detector_to_table(detector: Detector, folder: Path) -> dict[str, Any]:
             f"declare it as an entry point in the group {ENTRY_POINT_GROUP}."
         )
     table = detector.settings()
-    target = detector.target if isinstance(detector, OwnCode) else None
+    target = detector.target if isinstance(detector, UserCode) else None
     path = getattr(detector, "path", None)
     if not isinstance(target, Target | None) or not isinstance(path, str | os.PathLike | None):
         raise InputError("the detector is an object in memory, which a recipe cannot name")

@@ -102,7 +102,7 @@ class Tissue(Detector):
                 f"HEST takes pixels of 1 to 2 µm, but this level's are {pixel_um:.3g} µm. "
                 'Set level to "1 um" or "2 um", or set strict = false.'
             )
-        path = self.path or _fetch_hest()
+        path = _fetch_hest() if self.path is None else self.path
 
         from cascade_dask.detectors.architectures import hest
         from cascade_dask.detectors.torch.network import Network

@@ -9,7 +9,7 @@ from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 
 
-class Trimmed(Scorer):
+class TrimmedScorer(Scorer):
     """A scorer that returns each patch without its halo. `function(voxels, keep, threshold)` scores the box `keep`."""
 
     def __init__(self, halo: Shape, function: Callable[[Array, Box, float | None], Array]) -> None:

@@ -18,7 +18,7 @@ from cascade_dask.training.marks import (
     BACKGROUND,
     OBJECT,
     UNLABELLED,
-    Marks,
+    TrainingMarks,
     bounds,
     cell_box,
     cell_shape,
@@ -46,7 +46,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Split:
+class Holdout:
     """Which marks are held out: those of each class from `cuts[mark]` on, along `axis`, in level-0 voxels."""
 
     axis: int
@@ -54,9 +54,11 @@ class Split:
     with_objects: frozenset[Box]
 
     @classmethod
-    def of(cls, marks: Marks, axes: tuple[str, ...], holdout: float) -> Split:
-        """A cut across the image, since voxels that lie side by side are too alike to test on each other."""
-        across = [a for a, name in enumerate(axes) if name in "yx"] or [len(axes) - 1]
+    def of(cls, marks: TrainingMarks, axes: tuple[str, ...], holdout: float) -> Holdout:
+        """The share `holdout` of the marks, at one side of the image: neighbours are too alike to test each other."""
+        across = [a for a, name in enumerate(axes) if name in "yx"]
+        if not across:
+            across = [len(axes) - 1]
         counts: dict[tuple[int, int], Counter[int]] = defaultdict(Counter)
         with_objects = set()
         for cell in marks.cells:
@@ -97,7 +99,7 @@ def _cut(counts: Counter[int], holdout: float) -> int:
 
 
 def read_examples(
-    marks: Marks, split: Split, view: View, index: int, step: Sequence[float] | None, halo: Shape, seed: int
+    marks: TrainingMarks, split: Holdout, view: View, index: int, step: Sequence[float] | None, halo: Shape, seed: int
 ) -> list[Example]:
     """The examples of level `index`, shrunk by `step`, for a model with `halo`. One with fewer axes gets planes."""
     image = view.image
@@ -131,7 +133,7 @@ def read_examples(
     return examples
 
 
-def _in_turn(members: dict[Box, list[Box]], split: Split, seed: int) -> Iterator[Box]:
+def _in_turn(members: dict[Box, list[Box]], split: Holdout, seed: int) -> Iterator[Box]:
     """The tiles in a seeded order, in which three that hold objects come for each that holds none."""
     tiles = sorted(members)
     filled_ranks = itertools.count()
@@ -150,7 +152,7 @@ def mean_and_std(planes: list[Array]) -> tuple[Array, Array]:
     return sample.mean(1, np.float64), np.where(std > 0, std, 1)
 
 
-def _gather(marks: Marks, cells: list[Box], box: Box, view: View) -> Array:
+def _gather(marks: TrainingMarks, cells: list[Box], box: Box, view: View) -> Array:
     """The marks of some level-0 `cells`, in `box` of the view's level."""
     gathered = np.zeros(box.shape, np.uint8)
     for cell in cells:

@@ -11,8 +11,8 @@ from cascade_dask.analysis.evaluation.points import is_table, read_points
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
 from cascade_dask.image import Image
-from cascade_dask.training.marks import Marks
-from cascade_dask.training.painted import Painted
+from cascade_dask.training.image_marks import ImageMarks
+from cascade_dask.training.marks import TrainingMarks
 from cascade_dask.training.spots import Spots
 
 _MAX_DIAMETER = 1024
@@ -27,7 +27,7 @@ def open_marks(
     diameter: Any,
     seed: int,
     storage_options: Mapping[str, Any] | None,
-) -> Marks:
+) -> TrainingMarks:
     """The marks in `labels`, which are an image or a table of points. The options are those of `train`."""
     base = image.levels[0]
     background = None if background is None else validation.whole("background", background)
@@ -37,7 +37,7 @@ def open_marks(
         if diameter is not None:
             raise InputError("diameter is given, but the labels are an image. It applies to points only.")
         painted = open_labels(labels, image.axes, [base.shape], storage_options, label, background)
-        return Painted(painted, region, background, label, seed)
+        return ImageMarks(painted, region, background, label, seed)
     if background or label is not None:
         raise InputError("points have no values, so label does not apply, and background can only be 0")
     if diameter is None:

@@ -14,7 +14,7 @@ UNLABELLED, BACKGROUND, OBJECT = 0, 1, 2
 _MAX_EMPTY_CELLS = 256
 
 
-class Marks(ABC):
+class TrainingMarks(ABC):
     """Marks on level 0. `cells` are disjoint boxes, outside which all is unlabelled."""
 
     cells: list[Box]

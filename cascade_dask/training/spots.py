@@ -5,7 +5,7 @@ from scipy.spatial import KDTree
 
 from cascade_dask.geometry import Box, Grid
 from cascade_dask.image import Array, Image
-from cascade_dask.training.marks import BACKGROUND, OBJECT, UNLABELLED, Marks, any_cells, cell_shape
+from cascade_dask.training.marks import BACKGROUND, OBJECT, UNLABELLED, TrainingMarks, any_cells, cell_shape
 
 # In radii. A click misses the centre and objects vary, so a shell around each ball stays unlabelled.
 _CORE = 0.7
@@ -13,7 +13,7 @@ _SHELL = 1.5
 _SURROUNDINGS = 8.0
 
 
-class Spots(Marks):
+class Spots(TrainingMarks):
     """The marks of points: a ball around each is object. Background is assumed near them, or known if `complete`."""
 
     def __init__(self, points: Array, radii: Array, image: Image, region: Box, complete: bool, seed: int) -> None:

@@ -25,9 +25,9 @@ from cascade_dask.progress import Progress, open_progress
 from cascade_dask.recipe import load_cascade, save_cascade
 from cascade_dask.training import output
 from cascade_dask.training.assess import assess, least_size
-from cascade_dask.training.examples import Example, Split, read_examples
+from cascade_dask.training.examples import Example, Holdout, read_examples
 from cascade_dask.training.labels import open_marks
-from cascade_dask.training.marks import BACKGROUND, OBJECT, Marks
+from cascade_dask.training.marks import BACKGROUND, OBJECT, TrainingMarks
 from cascade_dask.training.trained import FORMAT_VERSION, Training
 
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -148,7 +148,7 @@ def train(
         marks = open_marks(
             labels, image, parse_region(region, image), background, label, diameter, seed, storage_options
         )
-        split = Split.of(marks, image.axes, holdout)
+        split = Holdout.of(marks, image.axes, holdout)
         shown.finish(f"read as {marks.meaning}")
         stages = []
         reports = []
@@ -194,13 +194,13 @@ def _levels(levels: Any, image: Image) -> list[tuple[int | str, ResolvedStage]]:
     return [chosen[index] for index in sorted(chosen, reverse=True)]
 
 
-def _trainer(kind: str, view: View, is_gate: bool, marks: Marks, seed: int, options: dict[str, Any]) -> Trainer:
+def _trainer(kind: str, view: View, is_gate: bool, marks: TrainingMarks, seed: int, options: dict[str, Any]) -> Trainer:
     if kind == "forest":
         return _forest_trainer(view, marks, seed, options)
     return _unet_trainer(view, is_gate, seed, options)
 
 
-def _forest_trainer(view: View, marks: Marks, seed: int, options: dict[str, Any]) -> Trainer:
+def _forest_trainer(view: View, marks: TrainingMarks, seed: int, options: dict[str, Any]) -> Trainer:
     from cascade_dask.detectors.pixels.trees import MAX_TREES
     from cascade_dask.training.forest import ForestTrainer
 

@@ -1,5 +1,7 @@
 """The detectors that need no weights, on made-up and real images."""
 
+import functools
+import json
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,10 +11,16 @@ from scipy import ndimage
 from skimage.transform import resize
 
 import cascade_dask as cd
-from cascade_dask.detectors import Blob, Intensity, Mask, Tissue
+from cascade_dask.detectors import Blob, Intensity, Mask, Tissue, View
 from cascade_dask.errors import InputError
 
 RECIPES = cd.__path__[0] + "/../deploy/recipes"
+
+
+@pytest.fixture
+def run(run):
+    """Serial runs, since what is tested here does not depend on the workers."""
+    return functools.partial(run, workers=0)
 
 
 @pytest.mark.parametrize("dark", [False, True])
@@ -75,3 +83,17 @@ def test_the_tissue_of_real_slides(run, shared, slide):
     loose = resize(np.load(next(folder.glob("*.npy"))), found.shape, order=0)  # Dilated, with its holes filled.
     assert (found & loose).sum() > 0.97 * found.sum()
     assert (found & loose).sum() > 0.7 * loose.sum()
+
+
+def test_outlines_of_a_series_are_loaded_anew_for_each_time(tmp_path):
+    def square(time):
+        ring = [[0, 0], [4 + time, 0], [4 + time, 4], [0, 4]]
+        geometry = {"type": "Polygon", "coordinates": [ring], "plane": {"t": time}}
+        return {"geometry": geometry, "properties": {"objectType": "detection"}}
+
+    (tmp_path / "found.geojson").write_text(json.dumps([square(0), square(1)]))
+    mask = Mask(tmp_path / "found.geojson")
+    images = [cd.open_image(np.zeros((2, 8, 8), np.uint8), axes="tyx", time=time) for time in (0, 1)]
+    first, second = (View(image, image.levels[0], (0,), cd.open_image) for image in images)
+    assert [mask.load(view, "cpu").areas[()].inside.area for view in (first, second)] == [16, 20]
+    assert mask.view_key(first) != mask.view_key(second)

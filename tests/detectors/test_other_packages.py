@@ -51,7 +51,7 @@ def install(tmp_path, monkeypatch):
 def test_the_manuals_detector_runs_from_a_recipe_on_real_workers(install, run):
     install()
     cd.save_cascade(cd.load_cascade("recipe.toml"), "saved.toml")
-    result = run(cd.load_cascade("saved.toml"), IMAGE, client=None, workers=1)
+    result = run(cd.load_cascade("saved.toml"), IMAGE, workers=1)
     assert SPOTS.any()
     np.testing.assert_array_equal(result.labels, SPOTS)
     assert result.summary["recipe"]["stage"][0]["detector"] == {"kind": "spots", "radius": 4}
@@ -68,12 +68,12 @@ def test_it_runs_from_a_notebook_without_seams(run):
 @pytest.mark.parametrize("folder", ["site-packages", "editable"])
 def test_changed_code_never_gets_the_old_result(install, run, folder):
     install(CODE, folder)
-    first = run(cd.load_cascade("recipe.toml"), IMAGE, client=None, workers=0)
+    first = run(cd.load_cascade("recipe.toml"), IMAGE, workers=0)
     install(CODE, folder)
-    assert run(cd.load_cascade("recipe.toml"), IMAGE, first.path, client=None, workers=0).summary == first.summary
+    assert run(cd.load_cascade("recipe.toml"), IMAGE, first.path, workers=0).summary == first.summary
     install(HALVED, folder)
     with pytest.raises(InputError, match="detector content differs"):
-        run(cd.load_cascade("recipe.toml"), IMAGE, first.path, client=None, workers=0)
+        run(cd.load_cascade("recipe.toml"), IMAGE, first.path, workers=0)
 
 
 WORKER = """
@@ -165,7 +165,7 @@ class Cells(Detector):
 
 def test_a_detector_of_boxes(run):
     mask = ellipses((64, 64), 8)
-    same_rows(corners(run([cd.Stage(Cells(), block=32)], mask, client=None, workers=0)), boxes_of(mask))
+    same_rows(corners(run([cd.Stage(Cells(), block=32)], mask, workers=0)), boxes_of(mask))
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,7 @@ def test_the_users_network_and_torchs_settings_stay(run, form, device):
     targets = {"module": network, "function": lambda: network, "part": lambda: torch.nn.Sequential(network)}
     cascade = cd.Cascade([cd.Stage(Torch(targets[form], **SCALED), halo=8, align=2, block=48)])
     before = torch_state()
-    run(cascade, IMAGE, client=None, workers=0, device=device)
+    run(cascade, IMAGE, workers=0, device=device)
     assert torch_state() == before
     assert all(layer.training for layer in network.modules())
     assert all(weight.is_contiguous() for weight in network.parameters())

@@ -17,9 +17,9 @@ from cascade_dask.detectors.ssd.network import SsdNetwork
 from cascade_dask.errors import InputError, RunError
 from cascade_dask.training.ssd import train
 from cascade_dask.training.ssd.crops import Crops
-from cascade_dask.training.ssd.fit import Fit
 from cascade_dask.training.ssd.frames import read_frames
 from cascade_dask.training.ssd.loss import coverage, fitted_scales, loss, match
+from cascade_dask.training.ssd.trainer import SsdTrainer
 
 QUICK = {"pretrained": False, "progress": False}
 
@@ -113,7 +113,7 @@ def test_a_stopped_training_resumes_to_the_same_model(tmp_path, monkeypatch):
     stack = np.stack([ellipses((32, 32), count, seed) for seed, count in enumerate([3, 0, 3])])
     monkeypatch.setattr(train, "CHECKPOINT_STEPS", 2)
     cd.train("ssd", stack, stack, tmp_path / "whole", steps=4, **QUICK)
-    learn, steps = Fit._learn, []
+    learn, steps = SsdTrainer._learn, []
 
     def failing_once(self, *batch):
         steps.append(self.step)
@@ -121,7 +121,7 @@ def test_a_stopped_training_resumes_to_the_same_model(tmp_path, monkeypatch):
             raise MemoryError
         return learn(self, *batch)
 
-    monkeypatch.setattr(Fit, "_learn", failing_once)
+    monkeypatch.setattr(SsdTrainer, "_learn", failing_once)
     with pytest.raises(RunError):
         cd.train("ssd", stack, stack, tmp_path / "out", steps=4, **QUICK)
     assert [file.name for file in (tmp_path / "out").iterdir()] == ["checkpoint.safetensors"]

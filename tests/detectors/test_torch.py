@@ -23,8 +23,10 @@ needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), 
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
-def matches(run, detector, image, scores, device="cpu", **options):
-    result = run([cd.Stage(detector, 0, gap(scores), **options)], image, device=device)
+def matches(run, detector, image, scores, device="cpu", is_sent=False, **options):
+    """`is_sent` runs on workers, for a test in which the form of the network's pickle matters."""
+    where = {} if is_sent else {"workers": 0}
+    result = run([cd.Stage(detector, 0, gap(scores), **options)], image, device=device, **where)
     np.testing.assert_array_equal(result.labels, reference(scores, gap(scores)))
     assert not result.summary["warnings"]
     return result.summary["stages"][0]
@@ -35,7 +37,7 @@ def matches(run, detector, image, scores, device="cpu", **options):
 def test_halo_and_stride_are_found_and_leave_no_seam(run, shape, depth, device):
     network, image = seeded(UNet, len(shape), depth), blobs(shape)
     scores = whole(network, image[None])[0]
-    stage = matches(run, Torch(network.train(), **RAW), image, scores, device, block=20)
+    stage = matches(run, Torch(network.train(), **RAW), image, scores, device, is_sent=True, block=20)
     assert stage["align"] == [2**depth] * len(shape)
     assert max(stage["halo"]) <= 2 ** (depth + 2)
     assert network.training
@@ -76,7 +78,7 @@ def test_exported_programs_with_fixed_or_free_sizes(run, tmp_path, free, device)
     program = torch.export.export(network, (torch.zeros(2, 1, 64, 80),), dynamic_shapes=shapes)
     torch.export.save(program, tmp_path / "net.pt2")
     detector = Torch(program, **RAW) if free else Torch(path=tmp_path / "net.pt2", **RAW)
-    matches(run, detector, IMAGE, whole(network, IMAGE[None])[0], device, block=32 if free else None)
+    matches(run, detector, IMAGE, whole(network, IMAGE[None])[0], device, is_sent=True, block=32 if free else None)
     if not free:
         with pytest.raises(InputError, match="takes inputs of 64 voxels"):
             run([cd.Stage(detector, block=64)], IMAGE)
@@ -95,7 +97,7 @@ def test_a_class_and_its_weights(run, tmp_path, form):
         weights = {"epoch": 3, "state_dict": {f"model.{key}": value for key, value in weights.items()}}
     (save_file if form == "w.safetensors" else torch.save)(weights, tmp_path / form)
     detector = Torch("networks:UNet", {"depth": 1}, tmp_path / form, **SCALED, activation="sigmoid")
-    matches(run, detector, IMAGE, expit(whole(network, IMAGE[None])[0]), block=64)
+    matches(run, detector, IMAGE, expit(whole(network, IMAGE[None])[0]), is_sent=True, block=64)
 
 
 def test_weights_are_never_unpickled(run, tmp_path):
@@ -125,7 +127,7 @@ def test_weights_are_never_unpickled(run, tmp_path):
 )
 def test_mistakes_are_named(run, detector, message):
     with pytest.raises(InputError, match=message):
-        run([cd.Stage(detector)], IMAGE)
+        run([cd.Stage(detector)], IMAGE, workers=0)
 
 
 def normalised(norm, width=4):

@@ -1,6 +1,7 @@
 """`train`, from each kind of labels to a recipe that runs."""
 
 import dataclasses
+import functools
 import json
 
 import numpy as np
@@ -13,7 +14,7 @@ from helpers import blobs, cli, write_ome
 import cascade_dask as cd
 from cascade_dask.detectors.base import View
 from cascade_dask.errors import InputError
-from cascade_dask.training.examples import Split, read_examples
+from cascade_dask.training.examples import Holdout, read_examples
 from cascade_dask.training.labels import open_marks
 from cascade_dask.training.marks import BACKGROUND, OBJECT, UNLABELLED
 
@@ -27,11 +28,17 @@ POINTS = pd.DataFrame(CENTRES, columns=["y", "x"])
 QUICK = {"trees": 10, "scales": (0.7, 1.6), "levels": (1, 0), "progress": False}
 
 
+@pytest.fixture
+def run(run):
+    """Serial runs, since what is tested here does not depend on the workers."""
+    return functools.partial(run, workers=0)
+
+
 def examples(image, labels, level=0, halo=(2, 2), holdout=0.0, background=None, label=None):
     image = cd.open_image(image)
     marks = open_marks(labels, image, None, background, label, None, 0, None)
     view = View(image, image.level(level), (0,), cd.open_image)
-    return read_examples(marks, Split.of(marks, image.axes, holdout), view, level, None, halo, 0)
+    return read_examples(marks, Holdout.of(marks, image.axes, holdout), view, level, None, halo, 0)
 
 
 @pytest.mark.parametrize(

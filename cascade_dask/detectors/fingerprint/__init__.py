@@ -4,6 +4,6 @@ Pickles do not serve, and so neither do `dask.tokenize` and `joblib.hash`: they 
 alone, change with line numbers and the order of sets, and call the user's `__reduce__`.
 """
 
-from cascade_dask.detectors.fingerprint.survey import Survey, survey, survey_class
+from cascade_dask.detectors.fingerprint.dependencies import Dependencies, dependencies_of, dependencies_of_class
 
-__all__ = ["Survey", "survey", "survey_class"]
+__all__ = ["Dependencies", "dependencies_of", "dependencies_of_class"]

@@ -95,7 +95,7 @@ def _editable(top: str) -> importlib.machinery.ModuleSpec | None:
 
 
 @dataclass(frozen=True)
-class Source:
+class ParsedModule:
     """A module's text as a tree, without comments, docstrings or what it does only as a script."""
 
     tree: ast.Module
@@ -126,7 +126,7 @@ def imported(module: str, names: list[str], level: int, package: str) -> list[st
 
 
 @functools.lru_cache(_PARSED_HELD)
-def parsed(text: bytes) -> Source:
+def parsed(text: bytes) -> ParsedModule:
     """A module's source. What is not Python, such as a compiled module, has an empty tree and its bytes' digest."""
     try:
         tree = ast.parse(text)
@@ -135,9 +135,9 @@ def parsed(text: bytes) -> Source:
             is_documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
             if is_documented and ast.get_docstring(node) is not None:  # type: ignore[arg-type]
                 del node.body[0]  # type: ignore[attr-defined]
-        return Source(tree, xxhash.xxh3_128_hexdigest(ast.dump(tree).encode()))
+        return ParsedModule(tree, xxhash.xxh3_128_hexdigest(ast.dump(tree).encode()))
     except (SyntaxError, ValueError, RecursionError):
-        return Source(ast.Module([], []), xxhash.xxh3_128_hexdigest(text))
+        return ParsedModule(ast.Module([], []), xxhash.xxh3_128_hexdigest(text))
 
 
 def _is_main_guard(statement: ast.stmt) -> bool:
@@ -148,18 +148,18 @@ def _is_main_guard(statement: ast.stmt) -> bool:
 
 
 @dataclass(frozen=True)
-class Module:
+class UserModule:
     """One of the user's own modules."""
 
     file: Path
-    source: Source
+    source: ParsedModule
 
 
 class Modules:
     """The user's `own` modules that some code imports, directly or not, and the `libraries` that those do."""
 
     def __init__(self) -> None:
-        self.own: dict[str, Module] = {}
+        self.own: dict[str, UserModule] = {}
         self.libraries: set[str] = set()
         self._tried: set[str] = set()
 
@@ -176,6 +176,6 @@ class Modules:
             if file is not None and is_library(str(file)):
                 self.libraries.add(name.partition(".")[0])
             elif file is not None and file.is_file():
-                module = Module(file, parsed(file.read_bytes()))
+                module = UserModule(file, parsed(file.read_bytes()))
                 self.own[name] = module
                 waiting += module.source.imports(name if file.stem == "__init__" else name.rpartition(".")[0])

@@ -32,7 +32,7 @@ _OPAQUE = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakS
 _CONNECTIONS = ("distributed", "tornado", "asyncio")
 
 
-class Part(NamedTuple):
+class Member(NamedTuple):
     """A value within another. `name` is what code calls it: a variable, an attribute or a key."""
 
     value: Any
@@ -84,12 +84,12 @@ def attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def named(table: dict[str, Any]) -> list[Part]:
+def named(table: dict[str, Any]) -> list[Member]:
     """The entries of a table whose order means nothing."""
-    return [Part(table[name], name) for name in sorted(table, key=str)]
+    return [Member(table[name], name) for name in sorted(table, key=str)]
 
 
-def parts(value: Any, in_eval_mode: bool) -> list[Part]:
+def parts(value: Any, in_eval_mode: bool) -> list[Member]:
     """All that decides how `value` behaves, but its class. `in_eval_mode` says that networks will be put in it."""
     torch = sys.modules.get("torch")
     if is_a(value, np.ndarray | np.generic):
@@ -103,35 +103,35 @@ def parts(value: Any, in_eval_mode: bool) -> list[Part]:
     if is_a(value, types.MappingProxyType):
         return list(_items(dict(value)))
     if is_a(value, types.MethodType):
-        return [Part(value.__func__), Part(value.__self__)]
+        return [Member(value.__func__), Member(value.__self__)]
     if is_a(value, staticmethod | classmethod):
-        return [Part(value.__func__)]
+        return [Member(value.__func__)]
     if is_a(value, property):
-        return [Part(value.fget), Part(value.fset)]
+        return [Member(value.fget), Member(value.fset)]
     if is_a(value, functools.cached_property):
-        return [Part(value.func)]
+        return [Member(value.func)]
     if is_a(value, functools.partial):
-        return [Part(value.func), Part(value.args), *named(value.keywords), *_held(value)]
+        return [Member(value.func), Member(value.args), *named(value.keywords), *_held(value)]
     if is_a(value, _OPAQUE):
         return []
     module = str(type(value).__module__)
     if module.partition(".")[0] in _CONNECTIONS and type(value).__name__ != "Future":
         return []
-    if _is_detector_dataclass(type(value)):
-        return [Part(getattr(value, field.name), field.name) for field in dataclasses.fields(value) if field.compare]
+    if is_detector_dataclass(type(value)):
+        return [Member(getattr(value, field.name), field.name) for field in dataclasses.fields(value) if field.compare]
     if module.partition(".")[0] in ("numba", "functools", "numpy") and "__wrapped__" in (held := attributes(value)):
         # The rest of a Numba function or an lru_cache is what it has compiled or cached.
-        return [Part(held["__wrapped__"]), Part(held.get("targetoptions")), Part(held.get("otypes"))]
-    return [*_pickled(value), Part(attributes(value).get("__wrapped__"))]
+        return [Member(held["__wrapped__"]), Member(held.get("targetoptions")), Member(held.get("otypes"))]
+    return [*_pickled(value), Member(attributes(value).get("__wrapped__"))]
 
 
-def _is_detector_dataclass(kind: type) -> bool:
+def is_detector_dataclass(kind: type) -> bool:
     """Whether a class is, or derives from, a dataclass of the detectors' package. Its fields are all that it is."""
     is_ours = any(str(base.__module__).startswith("cascade_dask.detectors.") for base in kind.__mro__)
     return is_ours and dataclasses.is_dataclass(kind)
 
 
-def _held(value: Any) -> list[Part]:
+def _held(value: Any) -> list[Member]:
     """An object's attributes, without those that a `cached_property` has stored."""
     held = attributes(value)
     for kind in type(value).__mro__:
@@ -141,20 +141,20 @@ def _held(value: Any) -> list[Part]:
     return named(held)
 
 
-def _items(container: Any) -> Iterator[Part]:
+def _items(container: Any) -> Iterator[Member]:
     kind: Any = next(kind for kind in _CONTAINERS if is_a(container, kind))
     if issubclass(kind, dict):
         for key, item in list(kind.items(container)):
-            yield from [Part(item, key)] if type(key) is str else [Part(key), Part(item)]
+            yield from [Member(item, key)] if type(key) is str else [Member(key), Member(item)]
         return
     items = list(kind.__iter__(container))
     if kind in (set, frozenset):
         items.sort(key=_rank)
     if set(map(type, items)) <= _NUMBERS:
         # At once, for speed. Version 2 does not tell equal numbers by whether they are one object.
-        yield Part(marshal.dumps(items, 2))
+        yield Member(marshal.dumps(items, 2))
     else:
-        yield from map(Part, items)
+        yield from map(Member, items)
 
 
 def _rank(item: Any) -> str:
@@ -171,30 +171,30 @@ def _rank(item: Any) -> str:
     return f"{type(item).__qualname__} {plain}"
 
 
-def _array(array: Any) -> list[Part]:
-    about = Part(f"{array.dtype} {array.shape}")
+def _array(array: Any) -> list[Member]:
+    about = Member(f"{array.dtype} {array.shape}")
     if array.dtype.names:
         # Field by field, since the padding between fields holds whatever was in memory.
-        return [about, *(Part(array[name]) for name in array.dtype.names)]
+        return [about, *(Member(array[name]) for name in array.dtype.names)]
     if array.dtype.hasobject or array.dtype.kind == "U":
-        return [about, Part(array.tolist())]
-    return [about, Part(Buffer(array))]
+        return [about, Member(array.tolist())]
+    return [about, Member(Buffer(array))]
 
 
-def _tensor(tensor: Any, torch: Any) -> list[Part]:
-    about = Part(f"{tensor.dtype} {tuple(tensor.shape)}")
+def _tensor(tensor: Any, torch: Any) -> list[Member]:
+    about = Member(f"{tensor.dtype} {tuple(tensor.shape)}")
     if tensor.is_meta:
         return [about]
     values = tensor.detach().cpu()
     values = values.dequantize() if values.is_quantized else values.to_dense().resolve_conj()
     # As bytes, since NumPy lacks some of torch's types.
-    return [about, Part(Buffer(values.contiguous().view(-1).view(torch.uint8).numpy()))]
+    return [about, Member(Buffer(values.contiguous().view(-1).view(torch.uint8).numpy()))]
 
 
-def _network(network: Any, torch: Any, in_eval_mode: bool) -> list[Part]:
+def _network(network: Any, torch: Any, in_eval_mode: bool) -> list[Member]:
     held = {str(name): value for value, name in _held(network)}
     if "_orig_mod" in held.get("_modules", ()):  # The rest is what torch.compile has made of it.
-        return [Part(network._orig_mod)]
+        return [Member(network._orig_mod)]
     if is_a(network, torch.jit.ScriptModule):
         # `code` leaves constants out, and the graph has them.
         graph = network.inlined_graph.str(False) if hasattr(network, "forward") else ""
@@ -211,7 +211,7 @@ def _network(network: Any, torch: Any, in_eval_mode: bool) -> list[Part]:
     return named(held)
 
 
-def _pickled(value: Any) -> list[Part]:
+def _pickled(value: Any) -> list[Member]:
     """What pickle would keep of an object, unless the user's own code decides that."""
     own = [kind for kind in type(value).__mro__ if is_own_class(kind)]
     if any(name in vars(kind) for kind in own for name in _PICKLING_METHODS):
@@ -221,9 +221,9 @@ def _pickled(value: Any) -> list[Part]:
     reducer = copyreg.dispatch_table.get(type(value))
     reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):
-        return [Part(reduced), Part(sys.modules.get(getattr(value, "__module__", "")))]
+        return [Member(reduced), Member(sys.modules.get(getattr(value, "__module__", "")))]
     make, arguments, *rest = reduced
     state: Any = rest.pop(0) if rest else None
     more: Iterable[Any] = (list(item) if isinstance(item, Iterator) else item for item in rest)
     is_table = type(state) is dict and all(type(key) is str for key in state)
-    return [Part(make), Part(arguments), *(named(state) if is_table else [Part(state)]), *map(Part, more)]
+    return [Member(make), Member(arguments), *(named(state) if is_table else [Member(state)]), *map(Member, more)]

@@ -8,7 +8,7 @@ from pathlib import Path
 from cascade_dask import units, validation
 from cascade_dask.detectors.base import Detector, Scorer, View, existing_file
 from cascade_dask.detectors.model_file import Trained, check_scale, check_shape
-from cascade_dask.detectors.trimmed import Trimmed
+from cascade_dask.detectors.trimmed import TrimmedScorer
 from cascade_dask.errors import wrap_errors
 
 
@@ -34,7 +34,7 @@ class Forest(Trained):
 
         with wrap_errors(f"{self.path} is damaged"):
             classifier = Classifier(Features.of(card.design["features"], card.channels), Trees(**tensors))
-        return Trimmed(classifier.features.halo[-len(card.halo) :], classifier.scores)
+        return TrimmedScorer(classifier.features.halo[-len(card.halo) :], classifier.scores)
 
 
 @dataclass(frozen=True)
@@ -77,4 +77,4 @@ class Ilastik(Detector):
             needed = (units.length_um("pixel_size", self.pixel_size),)
             check_scale(self.path, needed, view.voxel_size, "pixels of {} µm", "or leave out pixel_size")
         classifier = Classifier(project.features, project.trees)
-        return Trimmed(classifier.features.halo[-ndim:], classifier.scores)
+        return TrimmedScorer(classifier.features.halo[-ndim:], classifier.scores)

@@ -7,7 +7,7 @@ import numpy as np
 
 from cascade_dask import validation
 from cascade_dask.detectors.base import InputSpec, Patch, Scorer, View
-from cascade_dask.detectors.boxes import BoxScorer, cleaned
+from cascade_dask.detectors.boxes import BoxScorer, kept_boxes
 from cascade_dask.detectors.model_file import Trained
 from cascade_dask.detectors.torch.detector import PRECISIONS
 from cascade_dask.errors import wrap_errors
@@ -97,4 +97,4 @@ class _Suppressed(BoxScorer):
     def boxes(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
         least = LEAST_SCORE if threshold is None else max(threshold, LEAST_SCORE)
         for rows in self.network.scores(patches, threshold):
-            yield cleaned(np.empty((0, 5)) if rows is None else rows, least, self.suppress)
+            yield kept_boxes(np.empty((0, 5)) if rows is None else rows, least, self.suppress)

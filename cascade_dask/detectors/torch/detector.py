@@ -7,8 +7,8 @@ from typing import Any
 
 from cascade_dask import validation
 from cascade_dask.detectors.base import Scorer, View, existing_file
-from cascade_dask.detectors.own_code import OwnCode
 from cascade_dask.detectors.target import as_target, code_name
+from cascade_dask.detectors.user_code import UserCode
 from cascade_dask.errors import InputError
 
 ACTIVATIONS = ("sigmoid", "softmax", "none")
@@ -16,7 +16,7 @@ PRECISIONS = ("auto", "float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True, eq=False)
-class Torch(OwnCode):
+class Torch(UserCode):
     """A torch network from (batch, channels, *axes) to (batch, classes, *axes). A copy of it runs, in eval mode.
 
     Parameters

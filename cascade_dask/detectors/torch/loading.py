@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from cascade_dask.detectors.fingerprint import survey
+from cascade_dask.detectors.fingerprint import dependencies_of
 from cascade_dask.detectors.torch.process_state import seeded
 from cascade_dask.errors import InputError, wrap_errors
 
@@ -32,7 +32,7 @@ class Exported:
         buffer = io.BytesIO()
         torch.export.save(program, buffer)
         code = [part.code for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)]
-        return cls(buffer.getvalue(), survey((code, program.state_dict, program.constants)).digest())
+        return cls(buffer.getvalue(), dependencies_of((code, program.state_dict, program.constants)).digest())
 
 
 def read_weights(path: str | Path) -> dict[str, torch.Tensor]:
@@ -105,7 +105,7 @@ def on_cpu(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def _weights_digest(module: torch.nn.Module) -> str:
-    return survey(dict(module.state_dict())).digest()
+    return dependencies_of(dict(module.state_dict())).digest()
 
 
 def _exported(file: Path | io.BytesIO) -> tuple[torch.nn.Module, FixedShape]:

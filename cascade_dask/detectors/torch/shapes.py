@@ -39,7 +39,9 @@ def measured_input(network: Network, view: View) -> InputSpec:
     declared = network.input_spec
     trials = _Trials(network, view)
     if declared.tile is None:
-        found = _any_size(trials, declared) or _one_size(trials, declared)
+        found = _any_size(trials, declared)
+        if found is None:
+            found = _one_size(trials, declared)
     else:
         trim = trials.trim(declared.tile)
         found = None if trim is None else dataclasses.replace(declared, trim=trim)

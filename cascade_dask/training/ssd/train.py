@@ -24,7 +24,7 @@ from cascade_dask.training.ssd.frames import Frame, cell_sizes, held_out, read_f
 from cascade_dask.training.trained import FORMAT_VERSION, Training
 
 if TYPE_CHECKING:
-    from cascade_dask.training.ssd.fit import Fit
+    from cascade_dask.training.ssd.trainer import SsdTrainer
 
 STEPS = 6000
 CHECKPOINT_STEPS = 250
@@ -97,28 +97,36 @@ def train_ssd(
         )
 
         from cascade_dask.detectors.torch.process_state import with_gradients
-        from cascade_dask.training.ssd.fit import Fit
+        from cascade_dask.training.ssd.trainer import SsdTrainer
 
         shown.start("training", "steps")
         model = scratch / output.model_name(level)
         history = [] if saved is None else saved.history
         with with_gradients():
-            fit = Fit(frames, read.view, options["backbone"], options["scales"], shrink, options["steps"], seed)
+            trainer = SsdTrainer(
+                frames, read.view, options["backbone"], options["scales"], shrink, options["steps"], seed
+            )
             if saved is not None:
-                fit.restore(saved.tensors, history[-1]["step"])
+                trainer.restore(saved.tensors, history[-1]["step"])
             elif pretrained:
-                fit.transfer()
+                trainer.transfer()
             started = time.monotonic() - (history[-1]["seconds"] if history else 0)
-            while fit.step < fit.steps:
-                history.append(_train_to_checkpoint(fit, model, checked_on, started, shown))
-                if fit.step < fit.steps:
-                    state = checkpoint.Checkpoint(history, fit.state())
+            while trainer.step < trainer.steps:
+                history.append(_train_to_checkpoint(trainer, model, checked_on, started, shown))
+                if trainer.step < trainer.steps:
+                    state = checkpoint.Checkpoint(history, trainer.state())
                     checkpoint.write(folder / output.CHECKPOINT, scratch, identity, state)
-        shown.finish(f"{fit.steps:,} steps in {history[-1]['seconds']:.0f} s")
+        shown.finish(f"{trainer.steps:,} steps in {history[-1]['seconds']:.0f} s")
         chosen = history[-1]["validation"] or {"threshold": THRESHOLD, "suppress": SUPPRESS}
         report = {"format_version": FORMAT_VERSION, "version": __version__, "kind": "ssd", "options": options}
         report |= {"seed": seed, "labels": read.meaning, **counts, "held_out": [frame.name for frame in checked_on]}
-        report |= {"level": level, "model": model.name, **fit.design, "halo": fit.halo, "boxes_covered": fit.covered}
+        report |= {
+            "level": level,
+            "model": model.name,
+            **trainer.design,
+            "halo": trainer.halo,
+            "boxes_covered": trainer.covered,
+        }
         text = json.dumps({**report, "scores": history[-1]["validation"], "history": history}, indent=2)
         (scratch / output.REPORT).write_text(text + "\n", encoding="utf-8")
         stage = Stage(SSD(model, suppress=chosen["suppress"]), level, chosen["threshold"], channel=channel)
@@ -137,18 +145,20 @@ def _scales(given: Any) -> str | list[float]:
     return scales
 
 
-def _train_to_checkpoint(fit: Fit, model: Path, held: list[Frame], started: float, shown: Progress) -> dict[str, Any]:
+def _train_to_checkpoint(
+    trainer: SsdTrainer, model: Path, held: list[Frame], started: float, shown: Progress
+) -> dict[str, Any]:
     """Train for up to `CHECKPOINT_STEPS`, write the `model`, and return the history's entry with its scores."""
     from cascade_dask.training.ssd.validate import validate
 
     losses = []
-    for value in fit.losses(min(fit.step + CHECKPOINT_STEPS, fit.steps)):
+    for value in trainer.losses(min(trainer.step + CHECKPOINT_STEPS, trainer.steps)):
         losses.append(value)
-        shown.update(fit.step, fit.steps)
-    fit.write(model)
-    scores = validate(model, held, fit.view, str(fit.device)) if held else None
+        shown.update(trainer.step, trainer.steps)
+    trainer.write(model)
+    scores = validate(model, held, trainer.view, str(trainer.device)) if held else None
     seconds = round(time.monotonic() - started, 1)
-    return {"step": fit.step, "seconds": seconds, "loss": np.mean(losses), "validation": scores}
+    return {"step": trainer.step, "seconds": seconds, "loss": np.mean(losses), "validation": scores}
 
 
 def _counts(frames: list[Frame]) -> dict[str, int]:

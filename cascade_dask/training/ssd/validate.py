@@ -8,7 +8,7 @@ import numpy as np
 from cascade_dask.analysis.evaluation.boxes import Ranking, rank
 from cascade_dask.detectors import SSD
 from cascade_dask.detectors.base import Patch, View
-from cascade_dask.detectors.boxes import cleaned, split_rows
+from cascade_dask.detectors.boxes import kept_boxes, split_rows
 from cascade_dask.detectors.ssd.detector import SUPPRESS, THRESHOLD
 from cascade_dask.engine.window import padded
 from cascade_dask.geometry import Box
@@ -50,7 +50,7 @@ def _ranking(candidates: list[Array], frames: list[Frame], suppress: float) -> R
     """The boxes that are left after suppression, matched to the cells. Frames are stacked along a first axis."""
     found, scores, true = [], [], []
     for index, (rows, frame) in enumerate(zip(candidates, frames, strict=True)):
-        lo, hi, score = split_rows(cleaned(rows, None, suppress))
+        lo, hi, score = split_rows(kept_boxes(rows, None, suppress))
         shape = frame.pixels.shape[1:]
         found.append(_in_frame(index, np.clip(lo, 0, shape), np.clip(hi, 0, shape)))
         true.append(_in_frame(index, *np.split(frame.boxes, 2, axis=1)))

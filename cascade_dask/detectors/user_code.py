@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 from cascade_dask.detectors.base import Detector, View
-from cascade_dask.detectors.fingerprint import Survey, survey
+from cascade_dask.detectors.fingerprint import Dependencies, dependencies_of
 from cascade_dask.detectors.imports import Imports
 from cascade_dask.detectors.target import Target, code_name
 
@@ -17,7 +17,7 @@ class LoadedTarget(NamedTuple):
     modules: AbstractContextManager[None]
 
 
-class OwnCode(Detector):
+class UserCode(Detector):
     """A detector with the fields `target` and `args`. Its fingerprint covers all the code and data that they reach."""
 
     states_halo = False
@@ -37,10 +37,10 @@ class OwnCode(Detector):
         return settings
 
     def files(self) -> list[str]:
-        return [*super().files(), *self._survey().files()]
+        return [*super().files(), *self._dependencies().files()]
 
     def content_digest(self) -> str:
-        return self._survey().digest() + super().content_digest()
+        return self._dependencies().digest() + super().content_digest()
 
     def load_target(self) -> LoadedTarget:
         """The target, imported if a recipe names it."""
@@ -48,17 +48,17 @@ class OwnCode(Detector):
             return LoadedTarget(self.target, nullcontext())
         imports = self._sent_imports
         if imports is None:
-            imports = Imports.of(self._survey())
+            imports = Imports.of(self._dependencies())
         imports.prepare()
         modules = imports.recipe_modules()
         return LoadedTarget(self.target.load(modules), modules)
 
-    def _survey(self) -> Survey:
-        return survey(self.target, self.args, self.runs_in_eval_mode)
+    def _dependencies(self) -> Dependencies:
+        return dependencies_of(self.target, self.args, self.runs_in_eval_mode)
 
     def __getstate__(self) -> tuple[Imports, dict[str, Any]]:
         # The imports come first, since a function is imported as soon as it is unpickled.
-        return Imports.of(self._survey()), vars(self)
+        return Imports.of(self._dependencies()), vars(self)
 
     def __setstate__(self, state: tuple[Imports, dict[str, Any]]) -> None:
         imports, fields = state

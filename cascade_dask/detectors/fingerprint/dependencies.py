@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from cascade_dask.detectors.fingerprint import paths
-from cascade_dask.detectors.fingerprint.modules import Module, is_library, library_version, locate, parsed
+from cascade_dask.detectors.fingerprint import objects, paths
+from cascade_dask.detectors.fingerprint.modules import UserModule, is_library, library_version, locate, parsed
 from cascade_dask.detectors.fingerprint.objects import Buffer
 from cascade_dask.detectors.fingerprint.walk import Walk
 from cascade_dask.errors import redact
@@ -23,7 +23,7 @@ from cascade_dask.image.checksums import checksum
 _PIECE_BYTES = 2**24
 
 
-def survey(target: Any, args: Mapping[str, Any] | None = None, in_eval_mode: bool = False) -> Survey:
+def dependencies_of(target: Any, args: Mapping[str, Any] | None = None, in_eval_mode: bool = False) -> Dependencies:
     """All that `target` and its `args` consist of.
 
     `in_eval_mode` says that a network will run in eval mode, so that its present mode does not count.
@@ -38,20 +38,21 @@ def survey(target: Any, args: Mapping[str, Any] | None = None, in_eval_mode: boo
     if tallies or walk.changed:
         walk = Walk(tallies, walk.changed, in_eval_mode)
         walk.visit(root)
-    return Survey(walk, {os.fspath(value) for value in args.values() if isinstance(value, str | Path)})
+    return Dependencies(walk, {os.fspath(value) for value in args.values() if isinstance(value, str | Path)})
 
 
-def survey_class(detector: type, fields: Mapping[str, Any]) -> Survey:
+def dependencies_of_class(detector: type, fields: Mapping[str, Any]) -> Dependencies:
     """All that another package's detector consists of: its class and the values of its `fields`."""
-    found = survey(detector, fields)
-    for package in sorted({base.__module__.partition(".")[0] for base in detector.__mro__} - {"cascade_dask"}):
+    found = dependencies_of(detector, fields)
+    classes = [base for base in detector.__mro__ if objects.is_detector_dataclass(base)]
+    for package in sorted({base.__module__.partition(".")[0] for base in classes} - {"cascade_dask"}):
         file = locate(package, None)
         if file is not None and is_library(str(file)):
-            found.add_package(package, file, [base.__name__ for base in detector.__mro__])
+            found.add_package(package, file, [base.__name__ for base in classes])
     return found
 
 
-class Survey:
+class Dependencies:
     """What a `walk` has found. `arguments` are the texts and paths that the user gave in `args`."""
 
     def __init__(self, walk: Walk, arguments: set[str]) -> None:
@@ -61,7 +62,7 @@ class Survey:
 
     def add_package(self, name: str, file: Path, class_names: Iterable[str]) -> None:
         """Count all the files of an installed package, whose top module is `file`, and not only its version."""
-        self.walk.modules.own[name] = Module(file, parsed(file.read_bytes()))
+        self.walk.modules.own[name] = UserModule(file, parsed(file.read_bytes()))
         self.walk.entry_names.update(class_names)
         self._packages.append(file.parent if file.stem == "__init__" else file)
 

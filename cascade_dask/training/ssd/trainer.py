@@ -34,8 +34,8 @@ _WARM_UP = 0.05
 _MOST_WARM_UP_STEPS = 100
 
 
-class Fit:
-    """A network in training. `scales` is "fit", "paper" or three numbers."""
+class SsdTrainer:
+    """An SSD in training. `scales` is "fit", "paper" or three numbers."""
 
     def __init__(
         self,

@@ -8,10 +8,10 @@ from cascade_dask.analysis.evaluation.label_image import MAX_CLASSES, Census, fi
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array, Image
-from cascade_dask.training.marks import BACKGROUND, OBJECT, UNLABELLED, Marks, any_cells, cell_box, cell_shape
+from cascade_dask.training.marks import BACKGROUND, OBJECT, UNLABELLED, TrainingMarks, any_cells, cell_box, cell_shape
 
 
-class Painted(Marks):
+class ImageMarks(TrainingMarks):
     """The marks in a label image. `label` is the objects' value.
 
     `background` is the value that marks background; unless it is 0, 0 is unlabelled. Left out, the labels are a mask
