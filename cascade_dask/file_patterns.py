@@ -11,11 +11,11 @@ def matches(pattern: str | os.PathLike[str]) -> list[str]:
     Square brackets are part of a name where a file or folder has them, as in "x [2024]/*.tif". Elsewhere they are a
     choice of characters.
     """
-    settled = ""
+    resolved = ""
     for part in Path(os.path.expanduser(pattern)).parts:
-        literal = os.path.join(settled, part.replace("[", "[[]"))
+        literal = os.path.join(resolved, part.replace("[", "[[]"))
         is_name = "[" in part and any(glob.iglob(literal, recursive=True))
-        settled = literal if is_name else os.path.join(settled, part)
+        resolved = literal if is_name else os.path.join(resolved, part)
     if os.fspath(pattern).endswith(("/", os.sep)):  # It then fits folders only.
-        settled += os.sep
-    return sorted(glob.glob(settled, recursive=True))
+        resolved += os.sep
+    return sorted(glob.glob(resolved, recursive=True))

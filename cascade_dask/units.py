@@ -5,6 +5,7 @@ import re
 from cascade_dask.errors import InputError
 from cascade_dask.validation import folded
 
+# Micrometres in a metre with each prefix.
 _METRIC = {"p": 1e-6, "n": 1e-3, "u": 1.0, "μ": 1.0, "m": 1e3, "c": 1e4, "": 1e6}
 _PREFIXES = {"pico": "p", "nano": "n", "micro": "u", "milli": "m", "centi": "c", "": ""}
 _MICRONS = {
@@ -14,7 +15,9 @@ _MICRONS = {
     "angstrom": 1e-4,
     "å": 1e-4,
 }
-_QUANTITY = re.compile(r"(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*([^\W\d_]+)\s*(?:\^|\*\*)?([123]?)")
+_QUANTITY = re.compile(
+    r"(?P<number>\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*(?P<unit>[^\W\d_]+)\s*(?:\^|\*\*)?(?P<power>[123]?)"
+)
 
 
 def microns(unit: str | None) -> float | None:
@@ -25,17 +28,18 @@ def microns(unit: str | None) -> float | None:
 def quantity(key: str, text: str) -> tuple[float, int]:
     """The value of `text` in µm, µm² or µm³, and that power."""
     match = _QUANTITY.fullmatch(folded(text))
-    size = microns(match[2]) if match else None
+    size = microns(match["unit"]) if match else None
     if match is None or size is None:
         raise InputError(
             f"{key} is {text!r}, but must be a number without quotes, "
             'or a size with a unit, such as "2.5 um" or "200 um3"'
         )
-    power = int(match[3] or 1)
-    return float(match[1]) * size**power, power
+    power = int(match["power"] or 1)
+    return float(match["number"]) * size**power, power
 
 
 def length_um(key: str, text: str) -> float:
+    """The value of `text`, which must be a length, in µm."""
     value, power = quantity(key, text)
     if power != 1:
         raise InputError(f'{key} is {text!r}, but must be a length, such as "2 um"')
@@ -43,6 +47,7 @@ def length_um(key: str, text: str) -> float:
 
 
 def no_voxel_size(key: str, text: str) -> InputError:
+    """The error for a size with a unit, on an image that has no voxel size."""
     return InputError(
         f"{key} is {text!r}, but the image does not state its voxel size. "
         "Give voxel_size (--voxel-size) in micrometres, or count in voxels."

@@ -37,12 +37,14 @@ def whole(key: str, value: Any, low: int = 0, high: float = math.inf) -> int:
 
 
 def recall(value: Any) -> float:
+    """`value` as a recall to calibrate for, between 0 and 1."""
     if not 0 < number("recall", value) < 1:
         raise InputError(f"recall is {value}, but must lie between 0 and 1, as 0.99 does. For 1, run dense.")
     return float(value)
 
 
 def flag(key: str, value: Any) -> bool:
+    """`value`, which must be true or false."""
     if not isinstance(value, bool):
         raise InputError(f"{key} is {value!r}, but must be true or false")
     return value
@@ -91,27 +93,30 @@ def per_axis(key: str, value: Any, axes: tuple[str, ...], time: Any) -> tuple[An
     """
     values = listed(value)
     spatial = [name for name in axes if name != "t"]
-    if len(values) > 1 and isinstance(values[-1], str) and all(isinstance(v, Real) and v for v in values[:-1]):
+    are_others_bare = all(isinstance(entry, Real) and entry != 0 for entry in values[:-1])
+    if len(values) > 1 and isinstance(values[-1], str) and are_others_bare:
         raise InputError(
             f"{key} has a unit on its last entry only, {values[-1]!r}. Write the unit on each, or on none."
         )
     if len(values) == 1:
         values *= len(spatial)
     if len(values) == len(spatial):
-        return (*([time] if "t" in axes else []), *values)
+        return (time, *values) if "t" in axes else tuple(values)
     if len(values) == len(axes):
         return tuple(values)
     raise InputError(f"{key} has {len(values)} entries, but needs one, or one for each of {', '.join(spatial)}")
 
 
 def table(key: str, value: Any) -> None:
+    """Refuse a `value` that is neither a mapping nor None."""
     if value is not None and not isinstance(value, Mapping):
         raise InputError(f"{key} is {value!r}, but must be a table of names and values")
 
 
 def known(table: dict[str, Any], keys: Iterable[str], where: str) -> dict[str, Any]:
     """`table` with its keys in lower case, each of which must be among `keys`."""
-    keys, options = list(keys), {}
+    keys = list(keys)
+    options = {}
     for key, value in table.items():
         if key.lower() not in keys:
             raise InputError(f"the key {key!r} is unknown {where}. {nearest(key, keys)}")
@@ -131,11 +136,13 @@ def path(what: str, value: Any, folder: Path | None = None) -> Path:
     text = os.path.expanduser(value)
     with wrap_errors(f"{what} {text!r} is no usable path"):
         found = Path(folder or "", text).absolute()
-        if longest := next((part for part in found.parts if len(os.fsencode(part)) > _LONGEST_NAME), None):
-            raise InputError(
-                f"{what} has a name of {len(os.fsencode(longest))} bytes, {longest[:20]}…, but the most is "
-                f"{_LONGEST_NAME}. Give a shorter one."
-            )
+        for name in found.parts:
+            if len(os.fsencode(name)) > _LONGEST_NAME:
+                raise InputError(
+                    f"{what} has a name of {len(os.fsencode(name))} bytes, {name[:20]}…, but the most is "
+                    f"{_LONGEST_NAME}. Give a shorter one."
+                )
+        # A leading ~ that was not expanded names an unknown user, unless a file has that name.
         first = Path(text).parts[0] if text.startswith("~") else None
         if first and not os.path.lexists(Path(folder or "", first)):
             raise InputError(f"{what} is {text!r}, but there is no user {first[1:]!r}. Your own home folder is ~/.")
@@ -149,7 +156,8 @@ def toml(what: str, source: str | os.PathLike[str]) -> tuple[Path, dict[str, Any
     """A TOML file and its content. `what` says what it should be."""
     file = path(f"the {what}", source)
     if not file.is_file():
-        raise InputError(f"the {what} {os.fspath(source)!r} {'is not a file' if file.exists() else 'does not exist'}")
+        problem = "is not a file" if file.exists() else "does not exist"
+        raise InputError(f"the {what} {os.fspath(source)!r} {problem}")
     if file.stat().st_size > MAX_TOML_BYTES:
         raise InputError(f"{file} is over {MAX_TOML_BYTES:,} bytes, so it is no {what}")
     with wrap_errors(f"the {what} {file} is not TOML in UTF-8"):

@@ -1,3 +1,5 @@
+"""The command `calibrate`."""
+
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,8 +31,11 @@ def calibrate(
     from cascade_dask.recipe import RECIPE, cascade_files
     from cascade_dask.storage.guard import check_output
 
-    cascade, opened = cd.load_cascade(recipe), opening.open(image)
+    cascade = cd.load_cascade(recipe)
+    opened = opening.open(image)
     target = check_output(out, RECIPE, [recipe, cluster, *cascade_files(cascade), *opened.paths], overwrite)
+    if not scratch and (scheduler or cluster):
+        scratch = str(target.parent)
     tuned = cd.calibrate(
         cascade,
         opened,
@@ -41,7 +46,7 @@ def calibrate(
         workers=workers,
         device=device,
         region=region,
-        scratch=scratch or (target.parent if scheduler or cluster else None),
+        scratch=scratch or None,
         storage_options=opening.storage_options,
     )
     cd.save_cascade(tuned, target, overwrite=overwrite)
@@ -49,15 +54,17 @@ def calibrate(
     if as_json:
         print_json(figures)
         return
-    print_table(
-        ["stage", "detector", "level", "threshold", "margin", "block"],
-        [[i, s.model.kind, s.level, f"{s.threshold:.5g}", s.margin, s.block] for i, s in enumerate(tuned.stages)],
-    )
+    rows = [
+        [index, stage.model.kind, stage.level, f"{stage.threshold:.5g}", stage.margin, stage.block]
+        for index, stage in enumerate(tuned.stages)
+    ]
+    print_table(["stage", "detector", "level", "threshold", "margin", "block"], rows)
     show_calibration(figures)
     print(f"Written to {out}")
 
 
 def show_calibration(figures: Mapping[str, Any]) -> None:
+    """Print what a calibration expects, and its notes."""
     if not figures["dense"]:
         print(
             f"\nCalibration: recall about {figures['recall_estimate']:.3f} ({figures['recall_asked']:g} asked), from "

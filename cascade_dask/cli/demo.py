@@ -1,3 +1,5 @@
+"""The command `demo`."""
+
 import sys
 import tempfile
 from pathlib import Path
@@ -23,21 +25,11 @@ def demo(
         print_json(runs)
         return
     print()
-    print_table(
-        ["", "seconds", "gate calls", "U-Net calls", "objects", "recall", "precision"],
-        [
-            [
-                name,
-                f"{r['seconds']:.1f}",
-                r["gate_calls"],
-                r["fine_calls"],
-                r["objects"],
-                f"{r['recall']:.2f}",
-                f"{r['precision']:.2f}",
-            ]
-            for name, r in runs.items()
-        ],
-    )
+    rows = []
+    for name, run in runs.items():
+        counts = [run["gate_calls"], run["fine_calls"], run["objects"]]
+        rows.append([name, f"{run['seconds']:.1f}", *counts, f"{run['recall']:.2f}", f"{run['precision']:.2f}"])
+    print_table(["", "seconds", "gate calls", "U-Net calls", "objects", "recall", "precision"], rows)
     ratio = runs["dense"]["seconds"] / runs["cascade"]["seconds"]
     print(f"\nThe cascade was {ratio:.1f} times as fast, start-up included.")
     if out:

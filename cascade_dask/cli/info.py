@@ -1,3 +1,5 @@
+"""The command `info`."""
+
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
@@ -7,6 +9,9 @@ from cascade_dask.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
     from cascade_dask.image import Image
+
+# An image with fewer stored levels is shown with some that a gate could have computed.
+_FEWEST_LEVELS = 4
 
 
 def info(
@@ -18,22 +23,20 @@ def info(
     show_image(opening.open(image), as_json)
 
 
-def show_image(found: Image, as_json: bool) -> None:
+def show_image(image: Image, as_json: bool) -> None:
+    """Print an image's axes, channels and levels."""
     from cascade_dask.geometry import Box
     from cascade_dask.image.region import own_coordinates
 
     if as_json:
-        print_json(found.describe())
+        print_json(image.describe())
         return
-    named = f"s: {', '.join(found.channel_names)}" if found.channels > 1 else ""
-    print(found.location)
-    print(f"axes {', '.join(found.axes)}; {found.dtype}; {found.channels} channel{named}")
-    if any(found.origin):
-        extent = own_coordinates(Box.of(found.levels[0].shape), found).describe(found.axes)
+    channels = f"{image.channels} channels: {', '.join(image.channel_names)}" if image.channels > 1 else "1 channel"
+    print(image.location)
+    print(f"axes {', '.join(image.axes)}; {image.dtype}; {channels}")
+    if any(image.origin):
+        extent = own_coordinates(Box.of(image.levels[0].shape), image).describe(image.axes)
         print(f"level 0 spans {extent}; --region and the table of objects use these coordinates")
     print()
-    count = min(max(len(found), 4), len(found.all_levels()))
-    print_table(
-        ["level", "shape", "factors", "voxel size (um)", "chunks"],
-        map(found.level_cells, range(count)),
-    )
+    count = min(max(len(image), _FEWEST_LEVELS), len(image.all_levels()))
+    print_table(["level", "shape", "factors", "voxel size (um)", "chunks"], map(image.level_cells, range(count)))

@@ -36,26 +36,34 @@ Storage = Annotated[
 ]
 
 
-def _value(text: str) -> Any:
-    """A number, true, false or table where `text` reads as one."""
+def parse_value(text: str) -> Any:
+    """A number, true, false or a table where `text` reads as one, and otherwise the text."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     try:
-        return json.loads(
-            text.lower() if text.lower() in ("true", "false") else re.sub(r"^(\s*-?)\.", r"\g<1>0.", text)
-        )
+        # JSON wants a digit before the decimal point.
+        return json.loads(re.sub(r"^(\s*-?)\.", r"\g<1>0.", text))
     except ValueError:
         return text.strip()
 
 
 def comma_list(text: str | None) -> list[Any] | None:
-    return None if text is None else [_value(part) for part in text.split(",")]
+    """The values of an option that has commas between them, or None if it was not given."""
+    return None if text is None else [parse_value(part) for part in text.split(",")]
 
 
 def storage_options(pairs: list[str] | None) -> dict[str, Any] | None:
-    if not all("=" in pair for pair in pairs or ()):
-        raise InputError("--storage takes KEY=VALUE")
-    split = (pair.split("=", 1) for pair in pairs or ())
-    # A key or a secret may be all digits.
-    return {key: text if key in ("key", "secret", "token") else _value(text) for key, text in split} or None
+    """The options that --storage gave, or None if it gave none."""
+    if not pairs:
+        return None
+    options = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise InputError("--storage takes KEY=VALUE")
+        # A key or a secret may be all digits.
+        options[key] = text if key in ("key", "secret", "token") else parse_value(text)
+    return options
 
 
 @dataclass(frozen=True)
@@ -77,18 +85,25 @@ class Opening:
         return storage_options(self.storage)
 
     def open(self, path: str, **own: Any) -> Image:
-        """`own` are this image's options from a cohort's table, which replace those of the command."""
+        """The image at `path`. `own` are its options from a cohort's list, which replace those of the command."""
         from cascade_dask.image.formats import open_image
 
-        sizes: Any = [comma_list(part or None) for part in re.split(r"(?<![eE])\+", self.voxel_size or "")]
         given: dict[str, Any] = {
             "axes": self.axes,
             "channel": comma_list(self.channel),
             "time": self.time,
             "series": self.series,
-            "voxel_size": sizes if len(sizes) > 1 else sizes[0],
+            "voxel_size": self._voxel_sizes(),
         }
         return open_image(path, **given | own, storage_options=self.storage_options)
+
+    def _voxel_sizes(self) -> list[Any] | None:
+        """Level 0's voxel size, or a list with that of each level."""
+        if not self.voxel_size:
+            return None
+        parts = re.split(r"(?<![eE])\+", self.voxel_size)  # The + of 1e+3 separates nothing.
+        sizes = [comma_list(part or None) for part in parts]
+        return sizes if len(sizes) > 1 else sizes[0]
 
 
 AS_STORED = Opening()
@@ -96,7 +111,8 @@ AS_STORED = Opening()
 
 def spread(command: Callable[..., None]) -> Callable[..., None]:
     """`command` as Typer must see it, with the fields of `Opening` in place of `opening`."""
-    own, fields = (inspect.signature(item, eval_str=True).parameters for item in (command, Opening))
+    own = inspect.signature(command, eval_str=True).parameters
+    fields = inspect.signature(Opening, eval_str=True).parameters
     if "opening" not in own:
         return command
 
@@ -104,7 +120,10 @@ def spread(command: Callable[..., None]) -> Callable[..., None]:
         opening = Opening(**{name: values.pop(name) for name in fields})
         command(opening=opening, **values)
 
-    parameters = [item for name in own for item in (fields.values() if name == "opening" else [own[name]])]
-    called.__name__, called.__doc__ = command.__name__, command.__doc__
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in own.items():
+        parameters += fields.values() if name == "opening" else [parameter]
+    called.__name__ = command.__name__
+    called.__doc__ = command.__doc__
     called.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return called

@@ -7,12 +7,17 @@ from typing import Any
 from cascade_dask.formatting import cell_text
 
 
+def rate_text(rate: float | None, decimals: int = 3) -> str | None:
+    """A rate for a table's cell, or None if there is none."""
+    return None if rate is None else f"{rate:.{decimals}f}"
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Plain columns that are never wrapped or cut, whatever the terminal's width."""
+    """Print plain columns that are never wrapped or cut, whatever the terminal's width."""
     cells = [list(header), *([cell_text(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

@@ -1,3 +1,8 @@
+"""The command `plan`."""
+
+import sys
+from contextlib import redirect_stdout
+
 from cascade_dask.cli import options as o
 from cascade_dask.cli.output import print_json, print_table
 
@@ -11,17 +16,14 @@ def plan(
     as_json: o.Json = False,
 ) -> None:
     """Check a recipe against an image, and show what a run would do."""
-    import sys
-    from contextlib import redirect_stdout
-
     from rich.filesize import decimal
 
     import cascade_dask as cd
 
     cascade = cd.load_cascade(recipe)
-    found = opening.open(image)
+    opened = opening.open(image)
     with redirect_stdout(sys.stderr):  # Detectors run in this process, and may print.
-        forecast = cd.plan(cascade.dense() if dense else cascade, found, region=region)
+        forecast = cd.plan(cascade.dense() if dense else cascade, opened, region=region)
     if as_json:
         print_json(forecast.to_dict())
         return

@@ -1,3 +1,5 @@
+"""The command `pyramid`."""
+
 from typing import Annotated
 
 from typer import Option

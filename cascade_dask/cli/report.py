@@ -1,3 +1,5 @@
+"""The command `report`."""
+
 from typing import Annotated, Any
 
 from typer import Option
@@ -25,10 +27,10 @@ def report(
         raise InputError("--image names an image, and --no-image leaves it out. Give one of them.")
     options = o.storage_options(storage)
     result = as_output(out, options)
-    found: Any = False if no_image else image
+    source: Any = False if no_image else image
     if isinstance(result, cd.Result) and not no_image:
-        found = result.open_image(image, options)
-    written = cd.write_report(result, path, image=found, time=time, overwrite=overwrite)
+        source = result.open_image(image, options)
+    written = cd.write_report(result, path, image=source, time=time, overwrite=overwrite)
     if as_json:
         print_json({"path": written})
     else:

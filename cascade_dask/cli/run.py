@@ -1,3 +1,5 @@
+"""The command `run`."""
+
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,7 +10,7 @@ from cascade_dask.cli import options as o
 from cascade_dask.cli.calibrate import show_calibration
 from cascade_dask.cli.output import print_json, print_table
 from cascade_dask.errors import InputError, RunError
-from cascade_dask.formatting import audit_text, recall_text
+from cascade_dask.formatting import audit_text
 from cascade_dask.results import names
 
 if TYPE_CHECKING:
@@ -44,19 +46,27 @@ def run(
     from cascade_dask.cohort.listing import is_listing
 
     cascade = cd.load_cascade(recipe)
-    cascade = cascade.dense() if dense else cascade
+    if dense:
+        cascade = cascade.dense()
     if dense and recall is not None:
         raise InputError("--dense runs no gate, and --recall tunes or learns one. Give one of them.")
-    options: dict[str, Any] = {"recall": recall, "audit": audit, "region": region, "max_blocks": max_blocks}
-    options |= {"overwrite": overwrite, "client": scheduler, "cluster": cluster, "workers": workers, "device": device}
-    options["storage_options"] = opening.storage_options
+    options: dict[str, Any] = {
+        "recall": recall,
+        "audit": audit,
+        "region": region,
+        "max_blocks": max_blocks,
+        "overwrite": overwrite,
+        "client": scheduler,
+        "cluster": cluster,
+        "workers": workers,
+        "device": device,
+        "storage_options": opening.storage_options,
+    }
     if len(images) > 1 or is_listing(images[0]):
         if until is not None:
             raise InputError("--until shows the mask of one image; give one")
-        _show_cohort(
-            cd.run_cohort(cascade, images if len(images) > 1 else images[0], out, opener=opening.open, **options),
-            as_json,
-        )
+        listing = images if len(images) > 1 else images[0]
+        _show_cohort(cd.run_cohort(cascade, listing, out, opener=opening.open, **options), as_json)
         return
     result = cd.run(cascade, opening.open(images[0]), out, until=until, **options)
     if not result.finished:
@@ -64,34 +74,27 @@ def run(
     elif as_json:
         print_json(result.summary)
     else:
-        _show(result)
+        _show_result(result)
 
 
-def _show(result: Result) -> None:
-    summary, image = result.summary, result.layout
-    print(f"{image.location}: {image.extent_text()}\n")
-    print_table(
-        ["stage", "level", "blocks run", "of", "followed", "objects", "seconds"],
-        [
-            [
-                i,
-                *(s[key] for key in ("level", "blocks_run", "blocks_total", "blocks_followed", "objects")),
-                f"{s['seconds']:.1f}",
-            ]
-            for i, s in enumerate(summary["stages"])
-        ],
-    )
+def _show_result(result: Result) -> None:
+    summary = result.summary
+    stages, audit = summary["stages"], summary["audit"]
+    print(f"{result.layout.location}: {result.layout.extent_text()}\n")
+    rows = []
+    for index, stage in enumerate(stages):
+        blocks = [stage["blocks_run"], stage["blocks_total"], stage["blocks_followed"]]
+        rows.append([index, stage["level"], *blocks, stage["objects"], f"{stage['seconds']:.1f}"])
+    print_table(["stage", "level", "blocks run", "of", "followed", "objects", "seconds"], rows)
     if summary["calibration"]:
         show_calibration(summary["calibration"])
-        rest = summary["seconds"] - sum(part["seconds"] for part in [*summary["stages"], summary["audit"]] if part)
-        print(f"Starting and calibrating took {rest:.1f} s.")
-    if audit := summary["audit"]:
+        scanning = sum(stage["seconds"] for stage in stages) + (audit["seconds"] if audit else 0)
+        print(f"Starting and calibrating took {summary['seconds'] - scanning:.1f} s.")
+    if audit:
         print(f"\nAudit: {audit_text(audit)}", *audit["notes"], sep="\n")
         if "accepted_blocks" in audit:
             agreed = f"{audit['accepted_agreement']:.2%} of {audit['accepted_blocks']:,} sampled"
-            print(
-                f"{summary['stages'][-1]['blocks_accepted']:,} blocks were accepted; the last stage confirms {agreed}."
-            )
+            print(f"{stages[-1]['blocks_accepted']:,} blocks were accepted; the last stage confirms {agreed}.")
     print(f"\n{summary['objects']:,} objects in {summary['seconds']:.1f} s, written to {result.path}")
     if names.REPORT in result.folder.names():
         print(f"To see them, open {result.path}/{names.REPORT}")
@@ -112,8 +115,7 @@ def _show_cohort(cohort: Cohort, as_json: bool) -> None:
     if as_json:
         print_json({"images": cohort.rows})
     else:
-        rows = [[row["image"], row["status"], row.get("objects"), recall_text(row)] for row in cohort.rows]
-        print_table(["image", "status", "objects", "audited recall (95%)"], rows)
+        print_table(*cohort.overview())
         print(f"\nWritten to {cohort.folder}: report.html, images.csv and objects.parquet")
     if cohort.failed:
         reasons = "".join(f"\n  {name}: {error}" for name, error in cohort.failed.items())

@@ -1,3 +1,5 @@
+"""The command `status`."""
+
 from typing import Any
 
 from cascade_dask.cli import options as o
@@ -20,17 +22,24 @@ def status(
     if found.get("current"):
         print(f"  {_line(found['current'])}")
     if found["state"] not in ("running", "finished"):
-        again = (
-            "Run it again without --until to go on."
-            if "--until" in found["step"]
-            else "Run the same command again to resume."
-        )
-        print(found.get("error") or "", again, sep="\n")
+        if "stopped_before" in found:
+            advice = "Run it again without --until to go on."
+        else:
+            advice = "Run the same command again to resume."
+        print(found.get("error") or "", advice, sep="\n")
 
 
 def _line(found: dict[str, Any]) -> str:
+    """A status in one line."""
     if found["state"] == "finished":
         return f"finished: {found['objects']:,} objects in {found['seconds']:.1f} s"
-    counts = f"{found['done']:,} of {found['total']:,} {found['unit']}" if found.get("total") else ""
-    note = found.get("note") or ""
-    return f"{found['state']}: " + ", ".join(filter(None, [found["step"], counts * (counts not in note), note]))
+    parts = [found["step"]]
+    note = found.get("note")
+    if found.get("total"):
+        counts = f"{found['done']:,} of {found['total']:,} {found['unit']}"
+        # The note of a finished step may begin with the same counts.
+        if not note or counts not in note:
+            parts.append(counts)
+    if note:
+        parts.append(note)
+    return f"{found['state']}: {', '.join(parts)}"

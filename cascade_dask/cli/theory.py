@@ -1,10 +1,12 @@
+"""The command `theory`."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from cascade_dask.cli import options as o
-from cascade_dask.cli.output import print_json, print_table
+from cascade_dask.cli.output import print_json, print_table, rate_text
 
 
 def theory(
@@ -19,16 +21,17 @@ def theory(
     """Predict a cascade's accuracy and calls from those of its detectors."""
     from cascade_dask import theory
 
-    steps = [o.comma_list(step.lower().replace("x", ",")) for step in factors.split(",")]
-    given: tuple[Any, ...] = (prevalence, o.comma_list(tpr), o.comma_list(fpr), ndim, steps)
-    found = theory.predict(*given)
+    steps: Any = [o.comma_list(step.lower().replace("x", ",")) for step in factors.split(",")]
+    tprs: Any = o.comma_list(tpr)
+    fprs: Any = o.comma_list(fpr)
+    cascade = theory.predict(prevalence, tprs, fprs, ndim, steps)
     if plot is not None:
-        theory.plot(plot, *given)
+        theory.plot(plot, prevalence, tprs, fprs, ndim, steps)
     if as_json:
-        print_json(found.to_dict())
+        print_json(cascade.to_dict())
         return
     rows = []
-    for name, item in (("cascade", found), ("single level", theory.predict(prevalence, given[1][-1:], given[2][-1:]))):
-        rates = [None if rate is None else f"{rate:.4f}" for rate in (item.tpr, item.specificity, item.precision)]
-        rows.append([name, *rates, " + ".join(f"{calls:.4f}" for calls in item.calls), f"{item.total_calls:.4f}"])
+    for name, found in (("cascade", cascade), ("single level", theory.predict(prevalence, tprs[-1:], fprs[-1:]))):
+        rates = [rate_text(rate, 4) for rate in (found.tpr, found.specificity, found.precision)]
+        rows.append([name, *rates, " + ".join(f"{calls:.4f}" for calls in found.calls), f"{found.total_calls:.4f}"])
     print_table(["", "sensitivity", "specificity", "precision", "calls per fine block", "in all"], rows)

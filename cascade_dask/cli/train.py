@@ -1,3 +1,6 @@
+"""The command `train`."""
+
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -5,9 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from cascade_dask.cli import options as o
-from cascade_dask.cli.evaluate import rate
-from cascade_dask.cli.output import print_json, print_table
-from cascade_dask.cli.train_ssd import print_ssd
+from cascade_dask.cli.output import print_json, print_table, rate_text
 from cascade_dask.errors import redact
 
 
@@ -44,17 +45,19 @@ def train(
     as_json: o.Json = False,
 ) -> None:
     """Train a detector for each level from one set of labels, and write a recipe."""
-    import shlex
-
     import cascade_dask as cd
 
-    # An SSD's frames can be many files, which it opens itself.
     is_ssd = kind.strip().lower() == "ssd"
-    layout = {key: getattr(opening, key) for key in ("axes", "time", "series", "voxel_size")}
-    frames: dict[str, Any] = layout | {"voxel_size": o.comma_list(opening.voxel_size)}
+    layout = {"axes": opening.axes, "time": opening.time, "series": opening.series, "voxel_size": opening.voxel_size}
+    source: Any = image
+    open_options: dict[str, Any] = {}
+    if is_ssd:  # Its frames can be many files, which it opens itself.
+        open_options = layout | {"voxel_size": o.comma_list(opening.voxel_size)}
+    else:
+        source = replace(opening, channel=None).open(image)
     trained = cd.train(
         kind,
-        image if is_ssd else replace(opening, channel=None).open(image),
+        source,
         labels,
         out,
         levels=o.comma_list(levels),
@@ -76,25 +79,48 @@ def train(
         pretrained=False if no_pretrained else None,
         backbone=backbone,
         shrink=shrink,
-        **(frames if is_ssd else {}),
+        **open_options,
     )
     if as_json:
         print_json({**trained.report, "recipe": str(trained.recipe)})
         return
+    recipe = str(Path(out, trained.recipe.name))
     if is_ssd:
-        print_ssd(trained.report, Path(out, trained.recipe.name))
+        _show_ssd(trained.report)
+        command = shlex.join(["cascade-dask", "run", recipe, "IMAGE", "-o", "found"])
+        print(f"\nTo run it: {command}\nFor a folder of frames, add --axes tyx.")
         return
-    held_out = trained.report["held_out"]
+    _show_levels(trained.report)
+    flags = []
+    for key, value in layout.items():
+        if value is not None:
+            flags += [f"--{key.replace('_', '-')}", str(value)]
+    command = shlex.join(["cascade-dask", "run", recipe, redact(image), *flags, "-o", "found"])
+    print(f"\nTo run it: {command}")
+
+
+def _show_levels(report: dict[str, Any]) -> None:
+    """Print the scores of a forest or a U-Net at each level."""
+    held_out = report["held_out"]
     print(f"Scores on the labels held out at {held_out}\n" if held_out else "No labels were held out.\n")
     rows = []
-    for level in trained.report["levels"]:
-        voxels, objects = level["held_out_voxels"], level["held_out_objects"]
+    for level in report["levels"]:
         settings = [level[key] for key in ("level", "threshold", "min_size")]
-        rates = [rate(voxels[key]) for key in ("recall", "precision", "f1")]
+        rates = [rate_text(level["held_out_voxels"][key]) for key in ("recall", "precision", "f1")]
+        objects = level["held_out_objects"]
         rows.append([*settings, *rates, f"{objects['matched']:,} of {objects['true']:,}"])
     print_table(["level", "threshold", "min_size", "voxel recall", "precision", "F1", "objects touched"], rows)
     print("An object is touched if any of it is found, in each plane for a 2D model. evaluate pairs them one to one.")
-    given = [(f"--{key.replace('_', '-')}", str(value)) for key, value in layout.items() if value is not None]
-    flags = [part for pair in given for part in pair]
-    command = ["cascade-dask", "run", str(Path(out, trained.recipe.name)), redact(image), *flags, "-o", "found"]
-    print(f"\nTo run it: {shlex.join(command)}")
+
+
+def _show_ssd(report: dict[str, Any]) -> None:
+    """Print what an SSD was trained on, and its scores."""
+    print("Trained on {frames:,} frame(s) with {cells:,} cells.".format(**report["train"]), end=" ")
+    scores = report["scores"]
+    if not scores:
+        print("None was held out.")
+        return
+    print("Scores at IoU 0.5 on {frames:,} more, with {cells:,} cells:\n".format(**report["validation"]))
+    rates = [rate_text(scores[key]) for key in ("recall", "precision", "f1", "average_precision")]
+    header = ["threshold", "suppress", "recall", "precision", "F1", "average precision"]
+    print_table(header, [[scores["threshold"], scores["suppress"], *rates]])

@@ -43,7 +43,9 @@ normalize = { mean = 200, std = 200 }
 activation = "sigmoid"
 """
 
-_RECIPE, _VOLUME, _WEIGHTS = "recipe.toml", "volume.ome.zarr", "unet.safetensors"
+_RECIPE = "recipe.toml"
+_VOLUME = "volume.ome.zarr"
+_WEIGHTS = "unet.safetensors"
 _FILES = Contents(re.escape(_RECIPE), re.escape(_WEIGHTS), f"{re.escape(_VOLUME)}/{ZARR}")
 
 
@@ -68,7 +70,7 @@ _DEMO = Kind("an earlier demo", _is_demo, _FILES)
 def compare(
     folder: Path, workers: int | None, say: Callable[[str], None], shape: Shape = (128, 768, 768), somas: int = 12
 ) -> dict[str, dict[str, Any]]:
-    """Time, calls, recall and precision of the "dense" run and of the "cascade"."""
+    """Run the demo in `folder`. Returns the time and the `figures` of the "dense" run and of the "cascade"."""
     folder = check_output(folder, _DEMO, (), overwrite=True)
     with wrap_errors(f"{folder} cannot be written to"):
         with atomic_output(folder / _RECIPE) as recipe:
@@ -81,7 +83,8 @@ def compare(
 
         with atomic_output(folder / _WEIGHTS) as weights:
             train(weights)
-    cascade, runs = load_cascade(folder / _RECIPE), {}
+    cascade = load_cascade(folder / _RECIPE)
+    runs = {}
     for name, chosen in (("dense", cascade.dense()), ("cascade", cascade)):
         say(f"Running {name}")
         started = time.perf_counter()
@@ -91,13 +94,17 @@ def compare(
 
 
 def figures(result: Result, centres: Ints) -> dict[str, Any]:
-    """A soma is found if its centre lies in an object, and each object finds one soma at most."""
+    """A run's calls, objects, recall and precision, given the `centres` of the true somas.
+
+    A soma is found if its centre lies in an object, and each object finds one soma at most.
+    """
     *gates, fine = result.summary["stages"]
-    audit = result.summary["audit"] or {}
+    audit = result.summary["audit"]
+    audit_calls = audit["blocks"] + audit["blocks_followed"] if audit else 0
     found = np.count_nonzero(np.unique([result.labels[tuple(centre)].compute() for centre in centres.tolist()]))
     return {
         "gate_calls": sum(gate["blocks_run"] for gate in gates),
-        "fine_calls": fine["blocks_run"] + audit.get("blocks", 0) + audit.get("blocks_followed", 0),
+        "fine_calls": fine["blocks_run"] + audit_calls,
         "objects": fine["objects"],
         "recall": float(found / len(centres)),
         "precision": float(found / max(fine["objects"], 1)),

@@ -7,14 +7,14 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from cascade_dask.demo.volume import NAME, render, with_looks
+from cascade_dask.demo.volume import NAME, random_somas, render
 from cascade_dask.geometry import Box
 
 _CROP = 20
 _STEPS = 120
 
 
-def _pair(inputs: int, outputs: int) -> nn.Sequential:
+def _two_convolutions(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv3d(inputs, outputs, 3, padding=1),
         nn.ReLU(True),
@@ -28,7 +28,9 @@ class UNet(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.down, self.bottom, self.up = _pair(1, 8), _pair(8, 16), _pair(24, 8)
+        self.down = _two_convolutions(1, 8)
+        self.bottom = _two_convolutions(8, 16)
+        self.up = _two_convolutions(24, 8)
         self.logits = nn.Conv3d(8, 1, 1)
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
@@ -40,14 +42,15 @@ class UNet(nn.Module):
 
 def train(path: Path, level: int = 0) -> None:
     """Fit the network to made-up crops at a level, and save its weights."""
-    random, side = np.random.default_rng(1), _CROP * 2**level
+    random = np.random.default_rng(1)
+    side = _CROP * 2**level
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         network = UNet()
     optimizer = torch.optim.Adam(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=_STEPS)
     for _ in range(_STEPS):
-        somas = with_looks(random.integers(0, side, (4, 3)), random)
+        somas = random_somas(random.integers(0, side, (4, 3)), random)
         crops = [render(Box.of((side,) * 3), soma[None], random) for soma in somas]
         voxels, truth = (torch.from_numpy(np.array(part, np.float32))[:, None] for part in zip(*crops, strict=True))
         voxels, truth = (nn.functional.avg_pool3d(part, 2**level) for part in (voxels, truth))

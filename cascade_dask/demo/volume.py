@@ -12,6 +12,7 @@ NAME = "cascade-dask demo"
 LEVELS = 4
 RADII = (5.0, 8.0)
 _CHUNK = 64
+# No soma brightens a voxel that is further from its centre.
 _REACH = 12
 _VOXELS_PER_SPECK = 20_000
 
@@ -19,7 +20,10 @@ _VOXELS_PER_SPECK = 20_000
 def render(box: Box, somas: Array, random: np.random.Generator, specks: bool = True) -> tuple[Array, Array]:
     """The uint16 voxels of `box`, and which lie in a soma. `somas` has rows of z, y, x, radius and brightness."""
     voxels = random.standard_normal(box.shape, np.float32) * 30 + 200
-    voxels.reshape(-1)[random.integers(box.size, size=box.size // _VOXELS_PER_SPECK + 1)] += 1500 * specks
+    # Drawn even if unused, so that the noise is the same with specks and without.
+    places = random.integers(box.size, size=box.size // _VOXELS_PER_SPECK + 1)
+    if specks:
+        voxels.reshape(-1)[places] += 1500
     truth = np.zeros(box.shape, bool)
     for *centre, radius, brightness in somas:
         near = Box.between(centre, centre).grow([_REACH]).intersect(box)
@@ -30,7 +34,8 @@ def render(box: Box, somas: Array, random: np.random.Generator, specks: bool = T
     return voxels.clip(0).astype(np.uint16), truth
 
 
-def with_looks(centres: Array, random: np.random.Generator) -> Array:
+def random_somas(centres: Array, random: np.random.Generator) -> Array:
+    """Somas at `centres` as `render` takes them, each with a random radius and brightness."""
     return np.column_stack([centres, random.uniform(*RADII, len(centres)), random.uniform(300, 900, len(centres))])
 
 
@@ -45,7 +50,7 @@ def write_volume(path: Path, shape: Shape, somas: int, seed: int = 0, specks: bo
         centre = random.integers(_REACH, np.subtract(shape, _REACH))
         if (np.abs(centres - centre).max(axis=1) > 2 * _REACH).all():
             centres = np.vstack([centres, centre])
-    looks = with_looks(centres, random)
+    described = random_somas(centres, random)
     datasets = [
         {
             "path": str(level),
@@ -71,7 +76,7 @@ def write_volume(path: Path, shape: Shape, somas: int, seed: int = 0, specks: bo
         for level in range(LEVELS)
     ]
     for box in Box.of(shape).tiles((128, 512, 512)):
-        voxels = render(box, looks, random, specks)[0]
+        voxels, _ = render(box, described, random, specks)
         for level, array in enumerate(arrays):
             array[box.cells((2**level,) * 3).slices] = voxels
             voxels = reduce(voxels, (2, 2, 2), "mean")

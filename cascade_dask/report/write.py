@@ -1,4 +1,4 @@
-"""Writes the page into a run's folder, or anywhere else."""
+"""`write_report`, and the report that each run writes of itself."""
 
 import os
 import re
@@ -24,37 +24,58 @@ def write_report(
     time: int | None = None,
     overwrite: bool = False,
 ) -> str:
-    """Draw a finished run's report again, reading more of the image than the run did. Gives where it lies.
+    """Draw a finished run's report again, reading more of the image than the run did.
 
-    It replaces the folder's own report.html, unless `path` names another file. `image` is the run's image, if that
-    has moved or was an array, or False to leave it out. `time` is the overview's time point.
+    Parameters
+    ----------
+    result : Result, Cohort, str or path
+        A finished run or a cohort, or its output folder. Of a cohort, every image's page is drawn again, and the
+        page that lists them.
+    path : str or path, optional
+        A local file to write. By default the folder's own report.html is replaced.
+    image : optional
+        The run's image, if that has moved or was an array, or False to leave it out.
+    time : int, optional
+        The overview's time point. By default it is the one with the most objects.
+    overwrite : bool
+        Replace an earlier report at `path`. No other file is ever replaced.
 
-    Of a cohort, every image's page is drawn again, and the page that lists them.
+    Returns
+    -------
+    str
+        The path or URL of the page.
     """
-    from cascade_dask.report.page import cohort_page, page
+    from cascade_dask.report.page import run_page
 
-    result = as_output(result)
-    if isinstance(result, Cohort):
-        if path is not None or image not in (None, False):
-            raise InputError(
-                f"{result.folder} holds a cohort, whose pages stay in its folder and each have their own image. "
-                f"Give one of the runs in {names.IMAGES}."
-            )
-        _check_own_page(result.folder)
-        for _, one in result.results():
-            write_report(one, image=image, time=time)
-        return _write(result.folder, names.REPORT, cohort_page(result))
-    scene = result.scene(image)
+    output = as_output(result)
+    if isinstance(output, Cohort):
+        return _write_cohort_reports(output, path, image, time)
+    scene = output.scene(image)
     if path is None:
-        _check_own_page(result.folder)
-        folder, name = result.folder, names.REPORT
+        _check_own_page(output.folder)
+        folder, name = output.folder, names.REPORT
     else:
-        shown = scene.image.paths if scene.image else ()
-        target = check_output(path, _PAGE, [*result.inputs, *shown], overwrite)
+        image_paths = scene.image.paths if scene.image else ()
+        target = check_output(path, _PAGE, [*output.inputs, *image_paths], overwrite)
         folder, name = Folder.of(target.parent), target.name
-    with wrap_errors(f"the report on {result.folder} cannot be drawn", RunError):
-        content = page(scene, [], time)
+    with wrap_errors(f"the report on {output.folder} cannot be drawn", RunError):
+        content = run_page(scene, [], time)
     return _write(folder, name, content)
+
+
+def _write_cohort_reports(cohort: Cohort, path: str | os.PathLike[str] | None, image: Any, time: int | None) -> str:
+    from cascade_dask.report.page import cohort_page
+
+    names_an_image = image is not None and image is not False
+    if path is not None or names_an_image:
+        raise InputError(
+            f"{cohort.folder} holds a cohort, whose pages stay in its folder and each have their own image. "
+            f"Give one of the runs in {names.IMAGES}."
+        )
+    _check_own_page(cohort.folder)
+    for _, result in cohort.results():
+        write_report(result, image=image, time=time)
+    return _write(cohort.folder, names.REPORT, cohort_page(cohort))
 
 
 def _check_own_page(folder: Folder) -> None:
@@ -71,7 +92,7 @@ def _write(folder: Folder, name: str, content: str) -> str:
 
 
 def report_after_run(result: Result | Cohort) -> None:
-    """The run's own report, which reads little and nothing that was skipped. It never raises."""
+    """Write the run's own report, which reads little and nothing that was skipped. It never raises."""
     try:
         _attempt(result, None, [])
     except Exception as error:
@@ -86,7 +107,7 @@ def report_after_run(result: Result | Cohort) -> None:
 
 
 def _attempt(result: Result | Cohort, image: Any, notes: list[str]) -> None:
-    from cascade_dask.report.page import cohort_page, page
+    from cascade_dask.report.page import cohort_page, run_page
 
-    content = cohort_page(result) if isinstance(result, Cohort) else page(result.scene(image, frugal=True), notes)
+    content = cohort_page(result) if isinstance(result, Cohort) else run_page(result.scene(image, low_io=True), notes)
     _write(result.folder, names.REPORT, content)

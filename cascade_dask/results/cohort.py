@@ -5,50 +5,87 @@ from __future__ import annotations
 import csv
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from cascade_dask import validation
-from cascade_dask.errors import InputError, wrap_errors
-from cascade_dask.formatting import html_table, recall_text
+from cascade_dask.errors import CascadeWarning, InputError, wrap_errors
+from cascade_dask.formatting import html_table, recall_text, some_names
 from cascade_dask.results import names
 from cascade_dask.results.inventory import check_table
 from cascade_dask.results.records import read_run, read_summary
 from cascade_dask.results.result import Result, as_result
-from cascade_dask.results.table_reading import part_names, read_part, read_table
+from cascade_dask.results.table_reading import read_table
 from cascade_dask.storage.folder import Folder
 
 if TYPE_CHECKING:
     import pandas
 
-_NUMBERS = {"objects": int, **dict.fromkeys(("recall", "recall_low", "recall_high", "seconds"), float)}
-_COLUMNS = ("image", "status", *_NUMBERS, "location", "error")
-_PART_ROWS = 2**19
-_SHOWN = 20
+# The columns of images.csv, with their types.
+_COLUMNS: dict[str, Callable[[str], Any]] = {
+    "image": str,
+    "status": str,
+    "objects": int,
+    "recall": float,
+    "recall_low": float,
+    "recall_high": float,
+    "seconds": float,
+    "location": str,
+    "error": str,
+}
+_NOTEBOOK_ROWS = 20
+_MOST_SUGGESTIONS = 1000
 
 
 class Cohort:
-    """What `run_cohort` returns and `open_cohort` opens. `cohort[name]` is one image's result."""
+    """The results of one cascade on several images, as `run_cohort` returns and `open_cohort` opens them.
+
+    `cohort[name]` is one image's `Result`.
+
+    Attributes
+    ----------
+    images : pandas.DataFrame
+        A row for each image, with its status, its count and its audit.
+    objects : pandas.DataFrame
+        The objects of all finished images.
+    finished : list of str
+        The names of the images that finished.
+    failed : dict
+        The error of each image that failed.
+    """
 
     def __init__(self, folder: Folder, rows: Sequence[dict[str, Any]]) -> None:
-        self.folder, self.rows = folder, list(rows)
+        self.folder = folder
+        self.rows = list(rows)
 
     def __repr__(self) -> str:
-        return f"<Cohort {self.folder}: {len(self.rows):,} images, {len(self.failed):,} failed>"
+        return f"<Cohort {self._title}>"
 
     def _repr_html_(self) -> str:
-        rows = [[row["image"], row["status"], row.get("objects"), recall_text(row)] for row in self.rows[:_SHOWN]]
-        title = f"{self.folder}: {len(self.rows):,} images, {len(self.failed):,} failed"
-        more = [f"The first {_SHOWN} are shown; all are in .images."] * (len(self.rows) > _SHOWN)
-        return html_table(title, ["image", "status", "objects", "audited recall (95%)"], rows, more)
+        notes = []
+        if len(self.rows) > _NOTEBOOK_ROWS:
+            notes.append(f"The first {_NOTEBOOK_ROWS} are shown; all are in .images.")
+        header, rows = self.overview()
+        return html_table(self._title, header, rows[:_NOTEBOOK_ROWS], notes)
+
+    @property
+    def _title(self) -> str:
+        return f"{self.folder}: {len(self.rows):,} images, {len(self.failed):,} failed"
+
+    def overview(self) -> tuple[list[str], list[list[Any]]]:
+        """The header and the rows of the short table that notebooks and the command line show."""
+        rows = [[row["image"], row["status"], row.get("objects"), recall_text(row)] for row in self.rows]
+        return ["image", "status", "objects", "audited recall (95%)"], rows
 
     def __getitem__(self, name: str) -> Result:
         if name in self.failed:
             raise InputError(f"{name} has no result, as it failed: {self.failed[name]}")
-        if name not in (known := self.finished):
-            raise InputError(f"the cohort has no image named {name!r}. {validation.nearest(str(name), known[:1000])}")
+        if name not in self.finished:
+            suggestion = validation.nearest(str(name), self.finished[:_MOST_SUGGESTIONS])
+            raise InputError(f"the cohort has no image named {name!r}. {suggestion}")
         return self._result(name)
 
     def results(self) -> Iterator[tuple[str, Result]]:
@@ -70,15 +107,17 @@ class Cohort:
 
     @property
     def path(self) -> str:
+        """The output folder's path or URL."""
         return str(self.folder)
 
     @property
     def finished(self) -> list[str]:
+        """The names of the images that finished."""
         return [row["image"] for row in self.rows if row["status"] == "finished"]
 
     @property
     def failed(self) -> dict[str, str]:
-        """Why each image that failed did."""
+        """The error of each image that failed, by the image's name."""
         return {row["image"]: row["error"] for row in self.rows if row["status"] == "failed"}
 
     @property
@@ -88,7 +127,7 @@ class Cohort:
 
     @property
     def images(self) -> pandas.DataFrame:
-        """A row an image, with its count and its audit. A failed image has no count."""
+        """A table with a row for each image, with its count and its audit. A failed image has no count."""
         import pandas
 
         return pandas.DataFrame(self.rows, columns=list(_COLUMNS)).astype({"objects": "Int64"})
@@ -97,77 +136,71 @@ class Cohort:
     def objects(self) -> pandas.DataFrame:
         """The tables of all finished images, with the column `image`. Ids count within each image."""
         check_table(self.folder, names.OBJECTS, self.count)
+        if self.failed:
+            text = f"These images failed, and are not in the table of objects: {some_names(self.failed)}."
+            warnings.warn(text, CascadeWarning, stacklevel=3)
         return read_table(self.folder, names.OBJECTS)
 
     def write(self) -> None:
         """Write the table of objects, and then that of images, which says that every image was tried."""
+        from cascade_dask.results.cohort_table import write_joined_table
+
         self.folder.remove(names.OBJECTS)
         if self.finished:
-            self._combine(self.finished)
+            write_joined_table(self.folder, {name: result.layout.channel_names for name, result in self.results()})
         text = io.StringIO()
         writer = csv.DictWriter(text, _COLUMNS)
         writer.writeheader()
-        writer.writerows({key: _as_text(value) for key, value in row.items()} for row in self.rows)
+        writer.writerows({key: _as_plain_cell(value) for key, value in row.items()} for row in self.rows)
         self.folder.write(names.IMAGES_TABLE, text.getvalue().encode("utf-8-sig"))
 
-    def _combine(self, images: list[str]) -> None:
-        """In parts of bounded size, which all have the columns of every image."""
-        import pyarrow as pa
-        import pyarrow.parquet as pq
 
-        channels = {name: self._result(name).layout.channel_names for name in images}
-        order = list(dict.fromkeys(validation.folded(c) for own in channels.values() if _are_named(own) for c in own))
-
-        def arrow(image: str, part: str, rows: bool) -> pa.Table:
-            own = channels[image] if _are_named(channels[image]) else ()
-            # One column must be one marker, whatever their order in each file.
-            moved = {
-                f"mean_intensity_{i}": f"mean_intensity_{order.index(validation.folded(c))}" for i, c in enumerate(own)
-            }
-            table = pa.Table.from_pandas(read_part(self.folder, part, rows).rename(columns=moved), preserve_index=False)
-            return table.add_column(0, "image", pa.repeat(image, len(table))).replace_schema_metadata()
-
-        parts = [
-            (name, part)
-            for name in images
-            for part in part_names(self.folder, f"{names.IMAGES}/{name}/{names.OBJECTS}")
-        ]
-        empty = pa.concat_tables([arrow(*part, False) for part in parts], promote_options="permissive")
-        held, number = [empty], 0
-        for part in parts:
-            held.append(arrow(*part, True))
-            if part is parts[-1] or sum(map(len, held)) >= _PART_ROWS:
-                sink = pa.BufferOutputStream()
-                pq.write_table(pa.concat_tables(held, promote_options="permissive"), sink, compression="zstd")
-                self.folder.write(f"{names.OBJECTS}/part-{number:06d}.parquet", sink.getvalue().to_pybytes())
-                held, number = [empty], number + 1
-
-
-def _are_named(channels: Sequence[str]) -> bool:
-    return 1 < len(channels) == len({validation.folded(name) for name in channels if not name.isdecimal()})
+def _as_plain_cell(value: Any) -> Any:
+    """`value`, marked as text if it begins like a formula, which a spreadsheet would run."""
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if is_formula else value
 
 
 def open_cohort(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> Cohort:
-    """Open the output folder of a cohort whose images have all been tried."""
+    """Open the output folder of a cohort whose images have all been tried.
+
+    Parameters
+    ----------
+    path : str or path
+        The cohort's output folder, local or a URL.
+    storage_options : dict, optional
+        Options for a URL, such as `endpoint_url`.
+
+    Returns
+    -------
+    Cohort
+    """
     folder = Folder.of(path, storage_options)
-    if "cohort" not in read_run(folder)["identity"]:
+    if not holds_cohort(folder):
         raise InputError(f"{folder} holds the run of one image. Open it with open_result.")
     if summary := read_summary(folder, is_cohort=True):
         return Cohort(folder, summary["images"])
+    # A cohort in which an image failed has no summary.
     if names.IMAGES_TABLE not in folder.names():
         raise InputError(f"the cohort in {folder} is unfinished. Run the same command again to resume it.")
+    return Cohort(folder, _read_images_table(folder))
+
+
+def _read_images_table(folder: Folder) -> list[dict[str, Any]]:
     with wrap_errors(f"{folder}/{names.IMAGES_TABLE} is not as the run wrote it; the same command writes it again"):
-        rows = list(csv.DictReader(io.StringIO(folder.read(names.IMAGES_TABLE).decode("utf-8-sig"))))
-        return Cohort(folder, [{key: _NUMBERS.get(key, str)(row[key]) for key in _COLUMNS if row[key]} for row in rows])
+        rows = csv.DictReader(io.StringIO(folder.read(names.IMAGES_TABLE).decode("utf-8-sig")))
+        return [{key: convert(row[key]) for key, convert in _COLUMNS.items() if row[key]} for row in rows]
+
+
+def holds_cohort(folder: Folder) -> bool:
+    """Whether an output folder is a cohort's, and not that of one image."""
+    return "cohort" in read_run(folder)["identity"]
 
 
 def as_output(output: Any, storage_options: Mapping[str, Any] | None = None) -> Result | Cohort:
     """A finished result or a cohort, from itself or from its folder."""
-    if isinstance(output, str | os.PathLike) and "cohort" in read_run(Folder.of(output, storage_options))["identity"]:
+    if isinstance(output, Cohort):
+        return output
+    if isinstance(output, str | os.PathLike) and holds_cohort(Folder.of(output, storage_options)):
         return open_cohort(output, storage_options=storage_options)
-    return output if isinstance(output, Cohort) else as_result(output, storage_options)
-
-
-def _as_text(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    return as_result(output, storage_options)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -21,8 +21,9 @@ from cascade_dask.results.drawing.scene import Scene
 from cascade_dask.results.inventory import check_image, check_table, images_of
 from cascade_dask.results.masks import Reason, count_masks
 from cascade_dask.results.records import read_run, read_summary
-from cascade_dask.results.reopen import reopen
-from cascade_dask.results.table_reading import part_names, read_part, read_table
+from cascade_dask.results.reopen import reopen_image
+from cascade_dask.results.summary import Summary
+from cascade_dask.results.table_reading import part_names, read_frame, read_schema, read_table
 from cascade_dask.storage.folder import Folder
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _Examined(Source):
+    """A mask's reasons, read as whether each block was examined."""
+
     source: Source
 
     def read(self, box: Box, channels: Sequence[int]) -> Array:
@@ -41,10 +44,29 @@ class _Examined(Source):
 
 
 class Result:
-    """What `run` returns and `open_result` opens. Of a run stopped by `until`, only the masks can be read."""
+    """The output of a run on one image, as `run` returns and `open_result` opens it.
+
+    Tables and arrays are read when they are first used. Of a run stopped by `until`, only the masks can be read.
+
+    Attributes
+    ----------
+    objects : pandas.DataFrame
+        A row for each object. `lazy_objects` is the same as a dask data frame, and `count` is its length.
+    missed : pandas.DataFrame
+        The objects that the audit found in skipped blocks.
+    labels : dask.array.Array
+        Each voxel's object id, or 0.
+    masks, reasons : list of dask.array.Array
+        For each stage, which blocks it examined, and why.
+    summary : dict
+        The content of summary.json.
+    axes : tuple of str
+        The names of the axes of the labels and the masks.
+    """
 
     def __init__(self, folder: Folder, image: Image | None = None) -> None:
-        self.folder, self._image = folder, image
+        self.folder = folder
+        self._image = image
         self._run = read_run(folder)
         self._identity = self._run["identity"]
         if "cohort" in self._identity:
@@ -52,7 +74,7 @@ class Result:
                 f"{folder} holds a cohort. Give one of the runs in its folder {names.IMAGES}, or in Python open them "
                 "all with open_cohort."
             )
-        self._summary = read_summary(folder)
+        self._summary = cast("Summary | None", read_summary(folder))
         self.axes: tuple[str, ...] = tuple(self._identity["image"]["axes"])
 
     def __repr__(self) -> str:
@@ -62,27 +84,38 @@ class Result:
     def _repr_html_(self) -> str:
         if not self.finished:
             return html_table(f"{self.folder}: unfinished", [], [], ["Run the same command again to resume."])
-        summary, keys = self.summary, ("level", "blocks_run", "blocks_total", "objects")
-        rows = [[i, *(s[key] for key in keys), duration(s["seconds"])] for i, s in enumerate(summary["stages"])]
-        notes = [f"Audited recall: {recall_text(summary['audit'])}."] if summary["audit"] else []
+        summary = self.summary
         header = ["stage", "level", "blocks run", "of", "objects", "time"]
+        rows = [
+            [index, row["level"], row["blocks_run"], row["blocks_total"], row["objects"], duration(row["seconds"])]
+            for index, row in enumerate(summary["stages"])
+        ]
+        notes = [f"Audited recall: {recall_text(summary['audit'])}."] if summary["audit"] else []
         return html_table(f"{self.folder}: {summary['objects']:,} objects", header, rows, notes + summary["warnings"])
 
     def plot(self, image: Any = None, *, time: int | None = None) -> Figure:
-        """The overview of the report as a matplotlib figure; of a run stopped by `until`, its newest mask.
+        """Draw the report's overview. Of a run stopped by `until`, it shows the newest mask.
 
-        `image` is the run's image, if that has moved or was an array, or False to leave it out. `time` picks the
-        time point, by default the one with the most objects.
+        Parameters
+        ----------
+        image : optional
+            The run's image, if that has moved or was an array, or False to leave it out.
+        time : int, optional
+            The time point to show. By default it is the one with the most objects.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
         """
         from cascade_dask.results.drawing.figure import draw
 
         with wrap_errors(f"{self.folder} cannot be drawn"):
             return draw(self.scene(image).overview(time))
 
-    def scene(self, image: Any = None, frugal: bool = False) -> Scene:
-        """What pictures of this run are drawn from."""
-        found = None if image is False else self.open_image(image)
-        return Scene(self.folder, self.layout, self._identity["region"], self._summary, found, frugal)
+    def scene(self, image: Any = None, low_io: bool = False) -> Scene:
+        """What pictures of this run are drawn from. `image` is as in `plot`."""
+        opened = None if image is False else self.open_image(image)
+        return Scene(self.folder, self.layout, self._identity["region"], self._summary, opened, low_io)
 
     @cached_property
     def layout(self) -> Image:
@@ -91,16 +124,30 @@ class Result:
             return Image.described(self._identity["image"])
 
     def level(self, stage: int = -1) -> Level:
-        """The level that a stage ran at, which may have been computed between two of the image's."""
+        """The level that a stage ran at, which may have been computed between two of the image's.
+
+        Parameters
+        ----------
+        stage : int
+            The stage's index. By default it is the last.
+        """
         figures = self.summary["stages"][stage]
         return self.layout.level(figures["level"], figures.get("step"))
 
     def open_image(self, source: Any = None, storage_options: Mapping[str, Any] | None = None) -> Image:
-        """The run's image, from where it was or from `source`, with the options that the run opened it with."""
+        """The run's image, opened with the options that the run opened it with.
+
+        Parameters
+        ----------
+        source : optional
+            Where the image is now, if it has moved or was an array.
+        storage_options : dict, optional
+            Options for a URL. By default they are those of the output folder.
+        """
         if source is None and self._image is not None:
             return self._image
-        options = (self._summary or {}).get("image", {}).get("options", {})
-        return reopen(self.layout, source, options, storage_options or self.folder.options)
+        options = self._summary["image"].get("options", {}) if self._summary else {}
+        return reopen_image(self.layout, source, options, storage_options or self.folder.options)
 
     @property
     def inputs(self) -> list[str]:
@@ -112,17 +159,20 @@ class Result:
 
     @property
     def path(self) -> str:
+        """The output folder's path or URL."""
         return str(self.folder)
 
     @property
     def finished(self) -> bool:
+        """Whether the run has finished."""
         return self._summary is not None
 
     @property
     def summary(self) -> dict[str, Any]:
-        """The content of summary.json."""
+        """The content of summary.json, as a dict."""
         self.require_finished()
-        return dict(self._summary or {})
+        assert self._summary is not None
+        return dict(self._summary)
 
     @property
     def count(self) -> int:
@@ -131,12 +181,12 @@ class Result:
 
     @property
     def stop(self) -> dict[str, Any]:
-        """Of a run stopped by `until`: the next `stage`, its `mask`, `blocks_flagged` and `blocks_total`."""
+        """Where `until` stopped the run: the next `stage`, its `mask`, `blocks_flagged` and `blocks_total`."""
         return dict(self.folder.read_json(names.STOP) or {})
 
     @cached_property
     def objects(self) -> pandas.DataFrame:
-        """A row an object, in order of id. Positions are in level-0 voxels, and those named `_um` in micrometres."""
+        """A row for each object, in order of id. Positions are in level-0 voxels, or in micrometres if named `_um`."""
         check_table(self.folder, names.OBJECTS, self.count)
         return read_table(self.folder, names.OBJECTS)
 
@@ -147,16 +197,18 @@ class Result:
 
         check_table(self.folder, names.OBJECTS, self.count)
         parts = part_names(self.folder, names.OBJECTS)
-        read = functools.partial(read_part, self.folder)
-        frame: dask.dataframe.DataFrame = dask.dataframe.from_map(read, parts, meta=read(parts[0], rows=False))
+        columns = read_schema(self.folder, parts[0]).empty_table().to_pandas()
+        read = functools.partial(read_frame, self.folder)
+        frame: dask.dataframe.DataFrame = dask.dataframe.from_map(read, parts, meta=columns)
         return frame
 
     @cached_property
     def missed(self) -> pandas.DataFrame:
         """The objects that the audit found in skipped blocks, numbered apart. They are not in `objects`."""
-        if self.summary["audit"] is None:
+        audit = self.summary["audit"]
+        if audit is None:
             raise InputError(f"the run in {self.folder} had no audit")
-        check_table(self.folder, names.AUDIT, self.summary["audit"]["missed_objects"])
+        check_table(self.folder, names.AUDIT, audit["missed_objects"])
         return read_table(self.folder, names.AUDIT)
 
     @cached_property
@@ -167,12 +219,15 @@ class Result:
 
     @cached_property
     def reasons(self) -> list[dask.array.Array]:
-        """For each stage, an element a block: 0 skipped, 1 flagged, 2 followed, 3 sampled, 4 accepted, 5 audited."""
+        """For each stage, why each block was examined or not.
+
+        The values are 0 skipped, 1 flagged, 2 followed, 3 sampled, 4 accepted and 5 audited.
+        """
         return [mask[0] for mask in self._masks]
 
     @cached_property
     def masks(self) -> list[dask.array.Array]:
-        """For each stage, an element a block: whether it was examined."""
+        """For each stage, whether each block was examined."""
         from cascade_dask.image.lazy import lazy_array
 
         return [
@@ -192,6 +247,7 @@ class Result:
         return open_image(f"{self.folder.url}/{name}", axes=self.axes, storage_options=self.folder.options)
 
     def require_finished(self) -> None:
+        """Refuse a run that is unfinished."""
         if not self.finished:
             raise InputError(f"the run in {self.folder} is unfinished. Run the same command again to resume it.")
 
@@ -209,7 +265,21 @@ class Result:
 def open_result(
     path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None, unfinished: bool = False
 ) -> Result:
-    """Open an output folder. An unfinished run is refused, unless `unfinished` asks for its masks so far."""
+    """Open the output folder of a run on one image.
+
+    Parameters
+    ----------
+    path : str or path
+        The output folder, local or a URL.
+    storage_options : dict, optional
+        Options for a URL, such as `endpoint_url`.
+    unfinished : bool
+        Open a run that has not finished, for its masks so far. Otherwise it is refused.
+
+    Returns
+    -------
+    Result
+    """
     result = Result(Folder.of(path, storage_options))
     if not unfinished:
         result.require_finished()

@@ -1,4 +1,4 @@
-"""How far the run in a folder has come."""
+"""`status`: how far the run in a folder has come."""
 
 import os
 import time
@@ -12,14 +12,26 @@ from cascade_dask.storage.folder import Folder
 
 BEAT_S = 5.0
 """How often a live run writes its status."""
-_SILENT_S = 12 * BEAT_S
+_LOST_AFTER_S = 12 * BEAT_S
 
 
 def status(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """`state` is "running", "finished", "failed", "stopped", or "lost" if the run went silent.
+    """Return how far a run has come. It works from any machine that can read the run's folder.
 
-    An unfinished run has its `step`, `done` of `total`, a `note` such as the time left, and any `error`. A cohort's
-    has that of its `current` image too.
+    Parameters
+    ----------
+    path : str or path
+        The output folder of a run or a cohort, local or a URL.
+    storage_options : dict, optional
+        Options for a URL, such as `endpoint_url`.
+
+    Returns
+    -------
+    dict
+        `state` is "running", "finished", "failed", "stopped", or "lost" if the run went silent. A finished run has
+        `objects` and `seconds`. Any other has its `step`, `done` of `total`, a `note` such as the time left, and any
+        `error`. One that `until` stopped has `stopped_before`, the next stage. A cohort has the status of its
+        `current` image too.
     """
     folder = Folder.of(path, storage_options)
     with wrap_errors(f"{folder} cannot be read"):
@@ -27,13 +39,16 @@ def status(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] |
 
 
 def _status(folder: Folder) -> dict[str, Any]:
-    if summary := read_summary(folder, "cohort" in read_run(folder)["identity"]):
+    is_cohort = "cohort" in read_run(folder)["identity"]
+    if summary := read_summary(folder, is_cohort):
         return {"state": "finished", "objects": summary["objects"], "seconds": summary["seconds"]}
     found: dict[str, Any] = folder.read_json(names.STATUS) or {"state": "lost", "step": "starting", "time": 0}
     found["silent_seconds"] = round(time.time() - found.pop("time"), 1)
-    if found["state"] == "running" and found["silent_seconds"] > _SILENT_S:
+    if found["state"] == "running" and found["silent_seconds"] > _LOST_AFTER_S:
         found["state"] = "lost"
+    if found["state"] == "stopped" and (stop := folder.read_json(names.STOP)):
+        found["stopped_before"] = stop["stage"]
     if found["state"] == "running" and found.get("unit") == "images":
-        inner = folder.inside(f"{names.IMAGES}/{found['note']}")
-        found["current"] = _status(inner) if inner.read_json(names.RUN) else None
+        current = folder.inside(f"{names.IMAGES}/{found['note']}")
+        found["current"] = _status(current) if current.read_json(names.RUN) else None
     return found

@@ -39,6 +39,8 @@ def test_every_spelling_reads_the_same(tmp_path, text):
 def test_other_formats(tmp_path):
     table = pd.DataFrame(POINTS, columns=["centroid-0", "centroid-1", "centroid-2"])
     assert read_points(table, tuple("zyx"), (9, 40, 2000)).tolist() == POINTS
+    with pytest.raises(InputError, match="line 3: axis-2 is ''"):
+        read_points(table.replace(1234, np.nan), tuple("zyx"), (9, 40, 2000))
     assert read(tmp_path, table.to_parquet(), "points.parquet") == POINTS
     assert read(tmp_path, f"<CellCounter_Marker_File>{MARKERS}</CellCounter_Marker_File>", "cells.xml") == POINTS
     assert read(tmp_path, "x,y,z\n3,2,1\n", axes="yx", shape=(9, 9)) == [[2, 3]]
@@ -63,6 +65,7 @@ def test_other_formats(tmp_path):
         ("z,y,x\n1,2,3\n1,400,3\n", "1 of the 2 points .* outside the image, z=0:9,y=0:40,x=0:2000"),
         ("z,y,x,X\n1,2,3,4\n", "Keep one for each axis"),
         ("image,z,y,x\na,1,2,3\nb,1,5,6\n", "several images, such as 'a' and 'b'"),
+        ("image,z,y,x\na,1.2,2,3\nb,0.9,5,6\n", "several images, such as 'a' and 'b'"),
         ("t,z,y,x\n0,1,2,3\n1,1,2,3\n", "differ in t"),
     ],
 )

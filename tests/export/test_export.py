@@ -2,10 +2,14 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import shapely
 import zarr
@@ -184,7 +188,7 @@ def test_neuroglancer_reads_points_boxes_and_the_state(of_kind, tmp_path, kind):
 
 def test_many_annotations_are_split_over_levels_and_shards(tmp_path, monkeypatch):
     monkeypatch.setattr(annotations, "CELL_LIMIT", 100)
-    monkeypatch.setattr(annotations, "_RUN_BITS", 3)
+    monkeypatch.setattr(annotations, "_PRESHIFT_BITS", 3)
     monkeypatch.setattr(annotations, "_MINISHARD_BITS", 2)
     random = np.random.default_rng(0)
     lo = random.integers(0, 900, (1500, 3)) // random.choice([1, 30], (1500, 1))
@@ -223,7 +227,7 @@ def test_nothing_is_overwritten_unasked_and_bad_input_is_told(of_kind, tmp_path,
     ]:
         with pytest.raises(InputError, match=why):
             cd.export_objects(result, to, path, **options)
-    monkeypatch.setitem(write._FORMATS, "qupath", write._FORMATS["qupath"]._replace(most=3))
+    monkeypatch.setitem(write._FORMATS, "qupath", write._FORMATS["qupath"]._replace(max_objects=3))
     with pytest.raises(InputError, match="past the limit of 3"):
         cd.export_objects(result, "qupath", tmp_path / "a.json")
     assert [path.name for path in tmp_path.rglob("*")] == ["mine", "thesis.tex"]
@@ -326,3 +330,47 @@ def test_each_export_comes_back_as_truth_or_is_refused(of_kind, tmp_path, kind):
             cd.evaluate(result, coco)
     with pytest.raises(InputError, match="outlines"):
         cd.evaluate(result, cd.export_objects(result, "qupath", tmp_path / "outlines.geojson"))
+
+
+def test_a_column_that_the_user_added_is_not_overwritten(of_kind, tmp_path):
+    path = cd.export_objects(of_kind("3d")[1], "csv", tmp_path / "a.csv")
+    cd.export_objects(of_kind("2d")[1], "csv", path, overwrite=True)
+    pd.read_csv(path).assign(verdict="cell").to_csv(path, index=False)
+    for to in ("csv", "napari"):
+        with pytest.raises(InputError, match="has the column 'verdict'"):
+            cd.export_objects(of_kind("2d")[1], to, path, overwrite=True)
+    assert "verdict" in pd.read_csv(path)
+
+
+def test_an_export_of_a_table_that_lost_rows_is_refused(of_kind, tmp_path):
+    folder = shutil.copytree(of_kind("2d")[1].path, tmp_path / "run")
+    part = folder / "objects.parquet/part-000000.parquet"
+    pq.write_table(pq.read_table(part).slice(1), part)
+    for to in ("csv", "qupath", "coco"):
+        with pytest.raises(InputError, match=r"has \d+ of the run's \d+ rows"):
+            cd.export_objects(folder, to, tmp_path / "a.json")
+    assert not (tmp_path / "a.json").exists()
+
+
+def test_text_columns_are_read_and_exported_without_pandas(of_kind, tmp_path):
+    folder = shutil.copytree(of_kind("2d")[1].path, tmp_path / "run")
+    part = folder / "objects.parquet/part-000000.parquet"
+    table = pq.read_table(part)
+    texts = [f'cortex, "layer" {number % 3} µ' for number in range(len(table))]
+    table = table.append_column("area", pa.array(texts)).append_column("class", pa.array(texts).dictionary_encode())
+    pq.write_table(table, part)
+    code = (
+        "import sys, cascade_dask as cd\n"
+        "for to in ('csv', 'napari', 'qupath', 'coco', 'neuroglancer'):\n"
+        "    cd.export_objects('run', to, to + ('.csv' if to == 'napari' else '.json'))\n"
+        "assert 'pandas' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    result = cd.open_result(folder)
+    tables = [result.objects, result.lazy_objects.compute()]
+    for found in [*tables, pd.read_csv(tmp_path / "csv.json"), pd.read_csv(tmp_path / "napari.csv")]:
+        assert found["area"].tolist() == found["class"].tolist() == texts
+    for feature in json.loads((tmp_path / "qupath.json").read_text())["features"]:
+        text = texts[int(feature["properties"]["name"]) - 1]
+        assert feature["properties"]["metadata"] == {"area": text, "class": text}
+    cd.export_objects(result, "csv", tmp_path / "csv.json", overwrite=True)

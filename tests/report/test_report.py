@@ -19,7 +19,8 @@ from scenes import planted
 import cascade_dask as cd
 from cascade_dask.detectors import Intensity, Mask
 from cascade_dask.errors import InputError
-from cascade_dask.report import gallery, page, shapes
+from cascade_dask.report import gallery, page
+from cascade_dask.report.histogram import histogram
 from cascade_dask.results import table_sample
 from cascade_dask.results.drawing import scene
 
@@ -198,7 +199,7 @@ def test_the_page_stays_small_for_a_petavoxel_and_for_many_objects(run, show, tm
     last, audit = result.summary["stages"][-1], result.summary["audit"]
     assert f"{last['blocks_total'] - last['blocks_run'] - audit['blocks']:,}" in show(result).inner_text(".legend")
     assert len(text_of(result)) < 200_000
-    monkeypatch.setattr(table_sample, "SAMPLE", 10_000)
+    monkeypatch.setattr(table_sample, "SAMPLE_ROWS", 10_000)
     image = np.zeros((600, 600), np.uint16)
     image[::2, ::2] = np.random.default_rng(0).permutation(90_000).reshape(300, 300) // 2 + 1
     result = run([cd.Stage(Intensity())], image)
@@ -216,9 +217,17 @@ def test_a_long_table_is_read_in_part_and_the_page_says_so(run, deep_tree, monke
     assert f"Objects<b>{result.summary['objects']}</b>" in text_of(result)
 
 
+def test_a_table_that_is_read_in_part_gives_no_count_for_one_time_point(run, deep_tree, monkeypatch):
+    monkeypatch.setattr(table_sample, "MOST_PARTS", 2)
+    image = np.zeros((2, 20, 20), np.uint8)
+    image[:, ::2, ::2] = 1
+    page = text_of(run([cd.Stage(Intensity())], cd.open_image(image, axes="tyx"), workers=0, client=None))
+    assert "200 objects" in page and "Objects<b>-</b>" in page and "All of them" not in page
+
+
 def test_histograms_count_every_value_once():
     for values in (np.array([7]), np.arange(1, 9).repeat(3), np.geomspace(1, 1e9, 500).astype(int)):
-        plot = shapes.histogram("size", values, 0.5)
+        plot = histogram("size", values, 0.5)
         assert round(sum(height for _, _, height in plot.bars) * plot.peak) == len(values)
         assert plot.ticks and all(0 <= place <= 1 for place, _ in plot.ticks)
 
@@ -228,7 +237,7 @@ def test_a_failure_to_draw_never_costs_the_result(run, monkeypatch, broken):
     def fail(*_):
         raise MemoryError("no room")
 
-    monkeypatch.setattr(*((gallery.Gallery, "_voxels") if broken == "pictures" else (page, "page")), fail)
+    monkeypatch.setattr(*((gallery.Gallery, "_read_pixels") if broken == "pictures" else (page, "run_page")), fail)
     with pytest.warns(cd.CascadeWarning, match="no room.*The result is complete"):
         result = run(STAGES, pyramid(spots((64, 64)), [2]))
     assert len(cd.open_result(result.path).objects) > 0

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cascade_dask.analysis.evaluation.box_formats import Listed
+from cascade_dask.analysis.evaluation.box_formats import BoxList
 from cascade_dask.analysis.evaluation.frame_files import find_frames, frame_files, pair_files
 from cascade_dask.analysis.evaluation.label_image import Census, open_labels, read_labels
 from cascade_dask.errors import CascadeWarning, InputError
@@ -16,6 +16,8 @@ from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 
 MAX_MASK_VOXELS = 2**30
+# Boxes that all end below this are taken for shares of the frame, as YOLO writes them.
+_MOST_SHARE = 1.5
 NO_BOXES = (
     "needs a header row that names the columns x0, y0, x1, y1 (or xmin, ymin, xmax, ymax; or x, y, width, height) "
     "and, for several frames, frame. Text must be UTF-8."
@@ -23,7 +25,10 @@ NO_BOXES = (
 
 
 class Stack(NamedTuple):
-    """Frames along the first of `axes`, if it is t or z. `files` and their `shapes` are given if each has its own."""
+    """An image as frames, which lie along the first of `axes` if that is t or z.
+
+    `files` and their `shapes` are given if each frame has its own.
+    """
 
     axes: tuple[str, ...]
     shape: Shape
@@ -32,10 +37,10 @@ class Stack(NamedTuple):
     origin: Shape | None = None
 
 
-class Truth(NamedTuple):
-    """Rows of `boxes` are the lower and half-open upper corner on all axes of a stack, inside it and counted from 0.
+class TrueBoxes(NamedTuple):
+    """True boxes inside a stack. Rows of `boxes` are the lower and the half-open upper corner on all its axes, from 0.
 
-    `labelled` says of each place along the first axis whether it was looked at.
+    `meaning` says how the labels were read. `labelled` says of each frame whether it was looked at.
     """
 
     meaning: str
@@ -44,41 +49,70 @@ class Truth(NamedTuple):
     labelled: Array
 
 
-def place(listed: Listed, stack: Stack) -> Truth:
-    """Boxes without area, and those of frames that are not at hand, are left out with a warning."""
-    ndim, count = len(stack.axes), len(listed.boxes)
+def place(listed: BoxList, stack: Stack) -> TrueBoxes:
+    """The listed boxes, placed in `stack`.
+
+    Boxes without area, and those of frames that are not at hand, are left out with a warning.
+    """
     if "y" not in stack.axes:
         raise InputError("the labels are boxes in a plane, but the image has one axis. Give points or a label image.")
-    lo, hi = np.zeros((count, ndim)), np.ones((count, ndim))
-    for column, axis in enumerate(listed.axes):
-        # The planes of a folder are frames, whether the table calls them z or not.
-        at = stack.axes.index(axis) if axis in stack.axes else 0 if stack.axes[0] == "t" and not listed.frames else None
-        if at is not None:
-            start = stack.origin[at] if stack.origin and listed.has_origin else 0
-            lo[:, at], hi[:, at] = (listed.boxes[:, column :: len(listed.axes)] - start).T
-    unnamed = [axis for at, axis in enumerate(stack.axes) if stack.shape[at] > 1 and axis not in listed.axes]
+    lo, hi = _listed_corners(listed, stack)
+    kept = np.ones(len(lo), bool)
+    labelled = np.ones(stack.shape[0], bool)
+    frame_axis = _frame_axis(listed, stack)
+    if listed.frames is not None and frame_axis is not None:
+        frames = _frames(listed, stack.files, stack.shape[frame_axis])
+        places = np.array([frames.get(name, -1) for name in listed.frames], int)
+        kept = places >= 0
+        lo[:, frame_axis] = places
+        hi[:, frame_axis] = places + 1
+        if listed.labelled is not None and frame_axis == 0:
+            labelled = np.isin(np.arange(stack.shape[0]), list(frames.values()))
+    elif listed.frames is not None and len(_frame_names(listed)) > 1:
+        # The image is one of the several that the list is about.
+        frames = _frames(listed, stack.files, 1)
+        kept = np.array([name in frames for name in listed.frames], bool)
+    return _clipped(TrueBoxes(listed.meaning, np.hstack([lo, hi])[kept], listed.vague[kept], labelled), stack)
+
+
+def _listed_corners(listed: BoxList, stack: Stack) -> tuple[Array, Array]:
+    """The boxes' corners on the stack's axes. Along an axis that the list lacks they reach from 0 to 1."""
+    listed_lo, listed_hi = np.split(listed.boxes, 2, axis=1)
+    lo = np.zeros((len(listed.boxes), len(stack.axes)))
+    hi = np.ones_like(lo)
+    for column, name in enumerate(listed.axes):
+        if name in stack.axes:
+            axis = stack.axes.index(name)
+        elif stack.axes[0] == "t" and not listed.frames:
+            axis = 0  # The planes of a folder are frames, whether the table calls them z or not.
+        else:
+            continue
+        start = stack.origin[axis] if stack.origin and listed.has_origin else 0
+        lo[:, axis] = listed_lo[:, column] - start
+        hi[:, axis] = listed_hi[:, column] - start
+    return lo, hi
+
+
+def _frame_axis(listed: BoxList, stack: Stack) -> int | None:
+    """The axis on which the list has no column, so that its frames must place the boxes. A second one is refused."""
     if "z" in listed.axes and "z" not in stack.axes and not listed.frames:
-        unnamed = []
-    if unnamed[listed.frames is not None :] and count:
-        raise InputError(
-            f"the labels do not say where along {unnamed[-1]} each box lies. "
-            f"Add a column {'frame' if unnamed[-1] == stack.axes[0] else unnamed[-1]}."
-        )
-    kept, labelled = np.ones(count, bool), np.ones(stack.shape[0], bool)
-    if listed.frames is not None and (unnamed or len(set(listed.labelled or listed.frames)) > 1):
-        at = stack.axes.index(unnamed[0]) if unnamed else 0
-        frames = _frames(listed, stack.files, stack.shape[at] if unnamed else 1)
-        found = np.array([frames.get(name, -1) for name in listed.frames], int)
-        kept = found >= 0
-        if unnamed:
-            lo[:, at], hi[:, at] = found, found + 1
-            if listed.labelled is not None and at == 0:
-                labelled = np.isin(np.arange(stack.shape[0]), list(frames.values()))
-    return _inside(Truth(listed.meaning, np.c_[lo, hi][kept], listed.vague[kept], labelled), stack)
+        return None
+    missing = [name for name, size in zip(stack.axes, stack.shape, strict=True) if size > 1 and name not in listed.axes]
+    allowed = 0 if listed.frames is None else 1
+    if len(missing) > allowed and len(listed.boxes):
+        column = "frame" if missing[-1] == stack.axes[0] else missing[-1]
+        raise InputError(f"the labels do not say where along {missing[-1]} each box lies. Add a column {column}.")
+    return stack.axes.index(missing[0]) if missing else None
 
 
-def _frames(listed: Listed, files: Sequence[Path] | None, count: int) -> dict[str, int]:
-    names = list(dict.fromkeys(listed.labelled or listed.frames or ()))
+def _frame_names(listed: BoxList) -> list[str]:
+    """The frames that the list is about, each once."""
+    return list(dict.fromkeys(listed.labelled or listed.frames or ()))
+
+
+def _frames(listed: BoxList, files: Sequence[Path] | None, count: int) -> dict[str, int]:
+    """The index, among `count` frames, of each frame that the list names."""
+    names = _frame_names(listed)
     frames = find_frames(names, files, count)
     lost = [name for name in names if name not in frames]
     if lost and not frames:
@@ -89,33 +123,38 @@ def _frames(listed: Listed, files: Sequence[Path] | None, count: int) -> dict[st
     return frames
 
 
-def _inside(truth: Truth, stack: Stack) -> Truth:
+def _clipped(truth: TrueBoxes, stack: Stack) -> TrueBoxes:
+    """The boxes that have an area, cut to their frames. Boxes that look misread are refused."""
     lo, hi = np.split(truth.boxes, 2, axis=1)
     extent = np.broadcast_to(stack.shape, lo.shape).copy()
     if stack.shapes:
         extent[:, 1:] = np.array(stack.shapes)[np.clip(lo[:, 0].astype(int), 0, len(stack.shapes) - 1)]
-    flat = np.asarray(~(hi > lo).all(axis=1))
-    if flat.sum() > max(len(flat) / 2, 2):
+    has_area = np.asarray((hi > lo).all(axis=1))
+    empty = truth.boxes[~has_area]
+    if len(empty) > max(len(lo) / 2, 2):
         raise InputError(
-            f"{flat.sum()} of the {len(flat)} boxes end before they begin, such as {_told(truth.boxes[flat][0], stack)}"
-            ". If those columns are sizes, name them width and height."
+            f"{len(empty)} of the {len(lo)} boxes end before they begin, such as {_describe(empty[0], stack)}. "
+            "If those columns are sizes, name them width and height."
         )
-    if len(lo) and hi[:, -2:].max() <= 1.5 < extent[:, -2:].min():
+    if len(lo) and hi[:, -2:].max() <= _MOST_SHARE < extent[:, -2:].min():
         raise InputError("the boxes lie between 0 and 1, but must be in pixels. Multiply them by the frame's size.")
-    if (outside := ~flat & ((hi <= 0) | (lo >= extent)).any(axis=1)).any():
-        first = int(outside.argmax())
+    outside = np.flatnonzero(has_area & ((hi <= 0) | (lo >= extent)).any(axis=1))
+    if len(outside):
+        first = outside[0]
         raise InputError(
-            f"{outside.sum()} of the {len(flat)} boxes lie outside the image, "
-            f"{Box.of(extent[first]).describe(stack.axes)}; the first is {_told(truth.boxes[first], stack)}. "
+            f"{len(outside)} of the {len(lo)} boxes lie outside the image, "
+            f"{Box.of(extent[first]).describe(stack.axes)}; the first is {_describe(truth.boxes[first], stack)}. "
             "Boxes are in level-0 pixels, with x across and y down."
         )
-    if flat.any():
-        _warn(f"{flat.sum()} box(es) have no area, such as {_told(truth.boxes[flat][0], stack)}, and are left out.")
-    return truth._replace(boxes=np.c_[np.maximum(lo, 0), np.minimum(hi, extent)][~flat], vague=truth.vague[~flat])
+    if len(empty):
+        _warn(f"{len(empty)} box(es) have no area, such as {_describe(empty[0], stack)}, and are left out.")
+    clipped = np.hstack([np.maximum(lo, 0), np.minimum(hi, extent)])
+    return truth._replace(boxes=clipped[has_area], vague=truth.vague[has_area])
 
 
-def _told(box: Array, stack: Stack) -> str:
-    return ",".join(f"{axis}={a:g}:{b:g}" for axis, a, b in zip(stack.axes, *np.split(box, 2), strict=True))
+def _describe(box: Array, stack: Stack) -> str:
+    lo, hi = np.split(box, 2)
+    return ",".join(f"{axis}={start:g}:{stop:g}" for axis, start, stop in zip(stack.axes, lo, hi, strict=True))
 
 
 def _warn(text: str) -> None:
@@ -125,35 +164,42 @@ def _warn(text: str) -> None:
 def instance_masks(
     source: Any, stack: Stack, ndim: int, storage_options: Mapping[str, Any] | None
 ) -> Iterator[tuple[Shape, Array]]:
-    """For each labelled frame, its place and its `ndim` last axes, with the cells numbered from 1 without gaps.
+    """Each labelled frame's index, and its labels on the `ndim` last axes, with cells numbered from 1 without gaps.
 
     A plain mask has a cell for each connected component.
     """
     from skimage.measure import label
 
-    lead = len(stack.axes) - ndim
-    if math.prod(stack.shape[lead:]) > MAX_MASK_VOXELS:
-        raise InputError(f"a mask of shape {stack.shape[lead:]} is past the limit of {MAX_MASK_VOXELS:.1e} voxels")
-    for at, name, values in _masks(source, stack, lead, storage_options):
-        census = Census()
-        census.add(Box.of(values.shape), values)
-        if census.may_be_classes:
-            census.refuse_classes(label(values != 0).max(), name)
-        yield at, label(values != 0) if census.is_mask else np.searchsorted(sorted(census.values), values, "right")
+    frame_axes = len(stack.axes) - ndim
+    frame_shape = stack.shape[frame_axes:]
+    if math.prod(frame_shape) > MAX_MASK_VOXELS:
+        raise InputError(f"a mask of shape {frame_shape} is past the limit of {MAX_MASK_VOXELS:.1e} voxels")
+    for index, location, labels in _read_masks(source, stack, frame_axes, storage_options):
+        found = Census()
+        found.add(Box.of(labels.shape), labels)
+        if found.may_be_classes:
+            found.refuse_classes(label(labels != 0).max(), location)
+        if found.is_mask:
+            yield index, label(labels != 0)
+        else:
+            yield index, np.searchsorted(sorted(found.values), labels, "right")
 
 
-def _masks(
-    source: Any, stack: Stack, lead: int, options: Mapping[str, Any] | None
+def _read_masks(
+    source: Any, stack: Stack, frame_axes: int, options: Mapping[str, Any] | None
 ) -> Iterator[tuple[Shape, str, Array]]:
-    if stack.files and lead == 1 and (files := frame_files(source)):
+    """Each labelled frame's index, the file that holds its labels, and those as they are stored."""
+    if stack.files and frame_axes == 1 and (files := frame_files(source)):
         pairs = pair_files(stack.files, files)
-        if bare := [file for frame, file in enumerate(stack.files) if frame not in pairs]:
-            _warn(f"{len(bare)} frame(s), such as {bare[0]}, have no mask, and are left out.")
+        if unpaired := [file for frame, file in enumerate(stack.files) if frame not in pairs]:
+            _warn(f"{len(unpaired)} frame(s), such as {unpaired[0]}, have no mask, and are left out.")
         for frame, file in sorted(pairs.items()):
             shape = stack.shapes[frame] if stack.shapes else stack.shape[1:]
             yield (frame,), str(file), read_labels(open_labels(file, stack.axes[1:], [shape], None), Box.of(shape))
         return
     labels = open_labels(source, stack.axes, [stack.shape], options)
-    for at in np.ndindex(stack.shape[:lead]):
-        box = Box((*at, *[0] * (len(stack.axes) - lead)), (*(n + 1 for n in at), *stack.shape[lead:]))
-        yield at, labels.location, read_labels(labels, box).reshape(stack.shape[lead:])
+    for index in np.ndindex(stack.shape[:frame_axes]):
+        box = Box.of(stack.shape)
+        for axis, position in enumerate(index):
+            box = box.along(axis, position, position + 1)
+        yield index, labels.location, read_labels(labels, box).reshape(stack.shape[frame_axes:])

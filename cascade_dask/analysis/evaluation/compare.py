@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cascade_dask import validation
-from cascade_dask.analysis.evaluation.compare_boxes import by_boxes
-from cascade_dask.analysis.evaluation.compare_points import by_points, point_voxels
-from cascade_dask.analysis.evaluation.label_image import Census, filled_tiles, one_class, open_labels
+from cascade_dask.analysis.evaluation.compare_boxes import compare_boxes
+from cascade_dask.analysis.evaluation.compare_labels import compare_labels, truth_layer
+from cascade_dask.analysis.evaluation.compare_points import compare_points, point_voxels
+from cascade_dask.analysis.evaluation.label_image import one_class, open_labels
 from cascade_dask.analysis.evaluation.layers import Layer
-from cascade_dask.analysis.evaluation.overlaps import Overlaps, overlaps
 from cascade_dask.analysis.evaluation.points import is_table
 from cascade_dask.analysis.evaluation.rates import Blocks, Rates, rates
 from cascade_dask.analysis.evaluation.scope import (
@@ -27,12 +25,10 @@ from cascade_dask.analysis.evaluation.scope import (
     shared_region,
     under_masks,
 )
-from cascade_dask.analysis.evaluation.scores import Score, paired
+from cascade_dask.analysis.evaluation.scores import Comparison, Score, TruthKind
 from cascade_dask.errors import InputError, RunError, wrap_errors
-from cascade_dask.geometry import Box, Level, map_bounds, map_box
-from cascade_dask.image import Image
+from cascade_dask.geometry import Box, Shape, map_bounds, map_box
 from cascade_dask.image.region import own_coordinates
-from cascade_dask.objects import Raster
 from cascade_dask.progress import open_progress
 from cascade_dask.results import names
 from cascade_dask.results.result import Result, as_result
@@ -41,31 +37,51 @@ from cascade_dask.storage.folder import Folder
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`truth` says how the truth was understood. Points give no score by voxel.
+    """A run's scores against the truth.
 
-    `merged` counts the true objects that went unmatched only because the run joined them to another. Boxes give no
-    score by voxel, but an `average_precision`. Given a dense run, a cascade has `rates`. `is_masked` says that only
-    the true objects under the run's masks were counted.
+    Attributes
+    ----------
+    truth : str
+        How the truth was read, in words.
+    truth_kind : {"points", "boxes", "mask", "labels", "run"}
+        The same in one word.
+    region : str or None
+        What was scored, if not the whole image.
+    objects : Score
+        Recall, precision and F1 by object.
+    merged : int
+        The true objects that went unmatched only because the run joined them to another.
+    voxels : Score or None
+        The same by voxel. Points and boxes give none.
+    average_precision : float or None
+        Of boxes, by COCO's rules.
+    rates : Rates or None
+        A cascade's rates by block beside the theory, if a dense run was given.
+    is_masked : bool
+        Whether only the true objects under the run's masks were counted.
     """
 
     truth: str
+    truth_kind: TruthKind
     region: str | None
     objects: Score
     merged: int
     voxels: Score | None
-    average_precision: float | None = None
-    rates: Rates | None = None
-    is_masked: bool = False
+    average_precision: float | None
+    rates: Rates | None
+    is_masked: bool
 
     def to_dict(self) -> dict[str, Any]:
-        scores: dict[str, Any] = {"objects": self.objects.to_dict(), "voxels": self.voxels and self.voxels.to_dict()}
-        scores |= {"average_precision": self.average_precision, "rates": self.rates and self.rates.to_dict()}
+        """The scores as plain values, as `evaluate --json` prints them."""
         return {
             "truth": self.truth,
             "region": self.region,
             "is_masked": self.is_masked,
             "merged": self.merged,
-            **scores,
+            "objects": self.objects.to_dict(),
+            "voxels": self.voxels.to_dict() if self.voxels else None,
+            "average_precision": self.average_precision,
+            "rates": self.rates.to_dict() if self.rates else None,
         }
 
 
@@ -82,72 +98,83 @@ def evaluate(
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Evaluation:
-    """Recall, precision and F1 of a run, by object and by voxel, without loading either image whole.
+    """Score a run by recall, precision and F1, by object and by voxel, without loading either image whole.
 
-    `truth` is a label image or array, a table of points, or another run. Objects pair one to one: where they overlap
-    with an intersection over union of at least `iou`, or where a point lies within `tolerance` (level-0 voxels, or
-    a length) of an object. `partial` says that the truth leaves objects out, so that only recall is given. `label`
-    picks one class of a mask of several. `region` is as in `run`. Only what the runs were asked about is scored:
-    their regions, and the objects that touch a mask which restricts.
+    Objects pair one to one. Only what the runs were asked about is scored: their regions, and the objects that touch
+    a mask which restricts.
 
-    Boxes pair by COCO's rules, at an `iou` of 0.5 by default. Their truth may also be a table of boxes, COCO or VOC.
+    Parameters
+    ----------
+    result : Result, str or path
+        A finished run, or its output folder.
+    truth
+        A label image or mask, as a path or an array; a table or an array of points; a table of boxes, COCO or Pascal
+        VOC; or another run.
+    dense : Result, str or path, optional
+        The cascade's dense run, to set the detectors' rates beside the theory. A `truth` that is itself a dense run
+        serves as both, but cannot show the last stage's errors.
+    region : str or dict, optional
+        The level-0 voxels to score, as in `run`.
+    iou : float
+        The least intersection over union of a pair. By default any overlap will do. Boxes pair by COCO's rules, at
+        0.5 by default.
+    tolerance : float or str
+        How far a point may lie from its object: level-0 voxels, or a length such as "5 um".
+    partial : bool
+        The truth leaves objects out, so that only recall is given.
+    label : int, optional
+        The objects' value, in a mask of several classes.
+    progress : bool
+        Show progress on standard error.
+    storage_options : dict, optional
+        Options for URLs, such as `endpoint_url`.
 
-    With `dense`, the dense run of a cascade, the detectors' rates are set beside the theory. A `truth` that is itself
-    a dense run serves as both, but cannot show the last stage's errors.
+    Returns
+    -------
+    Evaluation
     """
     result = as_result(result, storage_options)
-    image, found = result.layout, _labels_of(result)
-    base = image.levels[0]
-    iou, partial = validation.number("iou", iou, 0, 1), validation.flag("partial", partial)
+    iou = validation.number("iou", iou, 0, 1)
+    validation.flag("partial", partial)
     with open_progress(progress) as shown, wrap_errors(f"the run in {result.path} cannot be scored", RunError):
-        truth = _opened(truth, result, label, storage_options)
+        truth = _open_truth(truth, result, label, storage_options)
         dense = None if dense is None else as_result(dense, storage_options)
-        others = [run for run in (truth, dense) if isinstance(run, Result)]
-        inside = shared_region([result, *others], region)
-        for other in others:
+        other_runs = [run for run in (truth, dense) if isinstance(run, Result)]
+        box = shared_region([result, *other_runs], region)
+        for other in other_runs:
             require_covers(other, result)
         shown.start("scoring", "points" if is_table(truth) else "tiles")
-        average_precision, merged, voxels = None, 0, None
-        if boxed := None if tolerance else by_boxes(result, truth, inside, iou, storage_options):
-            meaning, objects, average_precision = boxed
-        elif is_table(truth):
-            if iou:
-                raise InputError(f"iou is {iou}, but points have no overlap. Use tolerance.")
-            meaning = "points"
-            objects, merged = by_points(result, found, truth, inside, tolerance, shown.update)
-        else:
-            if tolerance:
-                raise InputError(f"tolerance is {tolerance!r}, but it applies to points only. Use iou.")
-            meaning, true = _layer(truth, image, found.level, inside, storage_options)
-            grid = max(found.level, true.level, key=lambda level: math.prod(level.shape))
-            joined = result.summary["stages"][-1]["object_axes"]
-            raster = Raster(grid.shape, joined, result.summary["recipe"]["connectivity"])
-            count = functools.partial(overlaps, found, true, grid, raster, map_box(inside, base, grid), shown.update)
-            pairs = count()
-            if pairs.has_misses and has_own_masks(result, truth):
-                pairs = count(under_masks(result)).of_wanted()
-            objects, merged, voxels = _by_overlap(pairs, iou)
-        if dense is None and not boxed and _is_dense_run_of(truth, result):
+        found = _compare(result, truth, box, iou, tolerance, storage_options, shown.update)
+        if dense is None and found.truth_kind == "run" and _is_dense_run_of(truth, result):
             dense = truth
-        measured = None if dense is None else _rates(result, truth, dense, inside, storage_options)
+        block_rates = None if dense is None else _rates(result, truth, dense, box, storage_options)
     if partial:
-        objects = Score(objects.matched, objects.true, None)
-        voxels = voxels and Score(voxels.matched, voxels.true, None)
-        average_precision = None
-    where = None if inside == Box.of(base.shape) else own_coordinates(inside, image).describe(image.axes)
-    return Evaluation(meaning, where, objects, merged, voxels, average_precision, measured, bool(masks_of(result)))
+        found = _recall_only(found)
+    image = result.layout
+    is_whole = box == Box.of(image.levels[0].shape)
+    return Evaluation(
+        truth=found.truth,
+        truth_kind=found.truth_kind,
+        region=None if is_whole else own_coordinates(box, image).describe(image.axes),
+        objects=found.objects,
+        merged=found.merged,
+        voxels=found.voxels,
+        average_precision=found.average_precision,
+        rates=block_rates,
+        is_masked=bool(masks_of(result)),
+    )
 
 
-def _opened(truth: Any, result: Result, label: int | None, options: Mapping[str, Any] | None) -> Any:
-    """An array of points as a table, a run's folder as its result, and one class of labels as a mask."""
+def _open_truth(truth: Any, result: Result, label: int | None, options: Mapping[str, Any] | None) -> Any:
+    """The truth, with an array of points as a table, a run's folder as its result, and one class as a mask."""
     image = result.layout
     if isinstance(truth, np.ndarray) and truth.shape[1:] == (len(image.axes),) and truth.shape != image.levels[0].shape:
         import pandas
 
         truth = pandas.DataFrame(truth, columns=image.axes)
-    if isinstance(truth, str | os.PathLike) and "://" not in str(truth):
-        validation.path("the truth", truth)
     is_path = isinstance(truth, str | os.PathLike)
+    if is_path and "://" not in str(truth):
+        validation.path("the truth", truth)
     if isinstance(truth, Result) or (is_path and not is_table(truth) and _holds_run(truth, options)):
         truth = as_result(truth, options)
     if label is None:
@@ -163,63 +190,65 @@ def _holds_run(path: str | os.PathLike[str], options: Mapping[str, Any] | None) 
     return bool(fs.isfile(place))
 
 
-def _is_dense_run_of(truth: Any, result: Result) -> bool:
-    return isinstance(truth, Result) and is_dense(truth) and not is_dense(result) and not has_own_masks(result, truth)
+def _compare(
+    result: Result,
+    truth: Any,
+    region: Box,
+    iou: float,
+    tolerance: float | str,
+    options: Mapping[str, Any] | None,
+    advance: Callable[[int, int], None],
+) -> Comparison:
+    """Compare by boxes, points or labels, whichever the run, the truth and the options call for."""
+    if not tolerance and (by_boxes := compare_boxes(result, truth, region, iou, options)):
+        return by_boxes
+    if is_table(truth):
+        if iou:
+            raise InputError(f"iou is {iou}, but points have no overlap. Use tolerance.")
+        return compare_points(result, truth, region, tolerance, advance)
+    if tolerance:
+        raise InputError(f"tolerance is {tolerance!r}, but it applies to points only. Use iou.")
+    return compare_labels(result, truth, region, iou, options, advance)
 
 
-def _labels_of(result: Result) -> Layer:
-    return Layer(result.open(names.LABELS), result.level())
+def _recall_only(found: Comparison) -> Comparison:
+    voxels = replace(found.voxels, found=None) if found.voxels else None
+    return replace(found, objects=replace(found.objects, found=None), voxels=voxels, average_precision=None)
 
 
-def _layer(truth: Any, image: Image, level: Level, region: Box, options: Mapping[str, Any] | None) -> tuple[str, Layer]:
-    if isinstance(truth, Result):
-        return "another run", _labels_of(truth)
-    base = image.levels[0]
-    labels = open_labels(truth, image.axes, [base.shape, level.shape], options)
-    level = base if labels.levels[0].shape == base.shape else level
-    box, census = map_box(region, base, level), Census()
-    for tile, voxels in filled_tiles(labels, box):
-        census.add(tile, voxels)
-        if not census.may_be_mask:
-            break
-    mask = Layer(labels, level, binary=True)
-    if census.is_mask:
-        return "a mask, with an object for each connected component", mask
-    if census.may_be_classes:
-        raster = Raster(level.shape, len(image.spatial_axes), len(image.spatial_axes))
-        pieces = np.unique(overlaps(mask, mask, level, raster, box, lambda done, total: None).true)
-        census.refuse_classes(len(pieces), labels.location)
-    return "a label image, with an object for each value", Layer(labels, level)
+def _is_dense_run_of(truth: Result, result: Result) -> bool:
+    return is_dense(truth) and not is_dense(result) and not has_own_masks(result, truth)
 
 
 def _rates(result: Result, truth: Any, dense: Result, region: Box, options: Mapping[str, Any] | None) -> Rates:
     if is_dense(result) or not is_dense(dense) or has_own_masks(result, dense):
         raise InputError(f"rates need a cascade in {result.path}, and the same recipe run with --dense in {dense.path}")
-    image, found = result.layout, _labels_of(result)
-    base, level = image.levels[0], found.level
+    base, level = result.layout.levels[0], result.level()
     blocks = Blocks(result, level, map_box(region, base, level))
     if is_table(truth):
-        points = point_voxels(truth, image)
-        true = blocks.of_points(map_bounds(points, points + 1, base, level)[0])
+        points = point_voxels(truth, result.layout)
+        at_level, _ = map_bounds(points, points + 1, base, level)
+        true = blocks.of_points(at_level)
     else:
-        true = blocks.of_layer(_layer(truth, image, level, region, options)[1])
-    dense_blocks = blocks.of_layer(_labels_of(dense))
-    if has_own_masks(result, truth) and (unmatched := true & ~dense_blocks).any():
+        _, layer = truth_layer(truth, result, region, options)
+        true = blocks.of_layer(layer)
+    dense_blocks = blocks.of_layer(Layer.of_run(dense))
+    unmatched = true & ~dense_blocks
+    if has_own_masks(result, truth) and unmatched.any():
         lo = (np.argwhere(unmatched) + blocks.box.lo) * blocks.grid.cell
         true[unmatched] = under_masks(result)(lo, np.add(lo, blocks.grid.cell, dtype=np.int64), level)
-    # The paper's rule decides for all the blocks under a gate's block at once; a footprint, for each alone.
-    parent = np.ones(len(level.shape), int)
-    if result.summary["recipe"]["rule"] == "chunk":
-        span = np.multiply(result.summary["stages"][-2]["block"], result.level(-2).factors)
-        parent = np.maximum((span / level.factors / blocks.grid.cell).round(), 1).astype(int)
-    return rates(blocks, tuple(parent.tolist()), true, dense_blocks, blocks.of_layer(found))
+    return rates(blocks, _decided_together(result), true, dense_blocks, blocks.of_layer(Layer.of_run(result)))
 
 
-def _by_overlap(pairs: Overlaps, iou: float) -> tuple[Score, int, Score]:
-    both = (pairs.found != 0) & (pairs.true != 0)
-    owners = [np.unique(ids, return_inverse=True)[1] for ids in (pairs.found, pairs.true)]
-    union = sum(np.bincount(owner, pairs.voxels)[owner] for owner in owners) - pairs.voxels
-    close = both & (pairs.voxels / union >= iou)
-    true, found = (int(np.count_nonzero(np.unique(ids))) for ids in (pairs.true, pairs.found))
-    voxels = (int(pairs.voxels[chosen].sum()) for chosen in (both, pairs.true != 0, pairs.found != 0))
-    return *paired(pairs.found[close], pairs.true[close], true, found), Score(*voxels)
+def _decided_together(result: Result) -> Shape:
+    """The shape, in the last stage's blocks, that the gate decides for at once.
+
+    By the paper's rule that is all under one of the gate's blocks. A footprint decides for each block alone.
+    """
+    summary = result.summary
+    if summary["recipe"]["rule"] != "chunk":
+        return (1,) * len(result.axes)
+    *_, gate, last = summary["stages"]
+    span = np.multiply(gate["block"], result.level(-2).factors)
+    blocks = (span / result.level().factors / last["block"]).round()
+    return tuple(np.maximum(blocks, 1).astype(int).tolist())

@@ -7,75 +7,89 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask.analysis.evaluation.box_formats import Listed, read_listed
-from cascade_dask.analysis.evaluation.box_labels import Stack, Truth, instance_masks, place
+from cascade_dask.analysis.evaluation.box_formats import BoxList, read_listed
+from cascade_dask.analysis.evaluation.box_labels import Stack, TrueBoxes, instance_masks, place
 from cascade_dask.analysis.evaluation.frame_files import frame_files
 from cascade_dask.analysis.evaluation.points import is_table
 from cascade_dask.analysis.evaluation.scope import has_own_masks, under_masks
-from cascade_dask.analysis.evaluation.scores import Score
-from cascade_dask.detectors import KINDS
+from cascade_dask.analysis.evaluation.scores import Comparison
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
 from cascade_dask.image import Array
 from cascade_dask.results.result import Result
+from cascade_dask.results.table_sample import position_columns, positions
 
 
-def by_boxes(
+def compare_boxes(
     result: Result, truth: Any, region: Box, iou: float, options: Mapping[str, Any] | None
-) -> tuple[str, Score, float | None] | None:
-    """How the truth was read, the score and the average precision; or None if boxes do not apply.
+) -> Comparison | None:
+    """The run's boxes against the true ones, or None if boxes do not apply.
 
     They apply to a run of boxes unless the truth is points. Components are scored by their bounding boxes against
     COCO or Pascal VOC, and against a table of boxes if an `iou` is given.
     """
-    detector = result.summary["recipe"]["stage"][-1]["detector"]
-    has_boxes = detector["kind"] in KINDS and KINDS[detector["kind"]].finds_boxes
-    is_xml = str(truth).lower().endswith(".xml") if isinstance(truth, str | os.PathLike) else False
-    listed = read_listed(truth) if has_boxes or iou or is_xml or not is_table(truth) else None
+    stage = result.summary["stages"][-1]
+    has_boxes = stage["boxes"]
+    is_xml = isinstance(truth, str | os.PathLike) and os.fspath(truth).lower().endswith(".xml")
+    # A table may hold both points and boxes, as our own does.
+    wants_points = is_table(truth) and not (has_boxes or iou or is_xml)
+    listed = None if wants_points else read_listed(truth)
     if listed is None and (is_table(truth) or not has_boxes):
         return None
     from cascade_dask.analysis.evaluation.boxes import IOU, rank
 
-    stack, iou = stack_of(result), iou or IOU
-    ndim = min(2 if detector["kind"] == "ssd" else detector.get("ndim", 3), len(stack.axes) - ("t" in stack.axes))
-    true = _truth(listed or truth, stack, ndim, options)
-    found, scores = _corners(result), result.objects["score"].to_numpy()
-    _require_same_depth(found, true, stack)
-    chosen = _touch(found, region) & true.labelled[found[:, 0].astype(int)]
-    near = _touch(true.boxes, region)
-    ranking = rank(found[chosen], scores[chosen], true.boxes[near], true.vague[near], iou)
+    iou = iou or IOU
+    stack = stack_of(result)
+    true = _true_boxes(truth if listed is None else listed, stack, stage["object_axes"], options)
+    found = _corners(result)
+    if not isinstance(truth, Result):
+        _require_same_depth(found, true.boxes, stack)
+    frames = found[:, 0].astype(int)
+    scored = _touch(found, region) & true.labelled[frames]
+    found = found[scored]
+    scores = result.objects["score"].to_numpy()[scored]
+    in_region = _touch(true.boxes, region)
+    boxes, vague = true.boxes[in_region], true.vague[in_region]
+    ranking = rank(found, scores, boxes, vague, iou)
     if ranking.score().matched < ranking.true and has_own_masks(result, truth):
-        lo, hi = np.split(true.boxes[near], 2, axis=1)
-        wanted = under_masks(result)(np.floor(lo).astype(int), np.ceil(hi).astype(int), result.layout.levels[0])
-        ranking = rank(found[chosen], scores[chosen], true.boxes[near], true.vague[near] | ~wanted, iou)
-    return f"{true.meaning}, matched at IoU {iou:g}", ranking.score(), ranking.average_precision
-
-
-def _require_same_depth(found: Array, true: Truth, stack: Stack) -> None:
-    """A box through several planes has little in common with any one of its sections."""
-    if "z" not in stack.axes or not len(true.boxes) or true.meaning == "another run":
-        return
-    found_depth, true_depth = (
-        np.diff(boxes[:, stack.axes.index("z") :: len(stack.axes)]).max(initial=0) for boxes in (found, true.boxes)
-    )
-    if true_depth <= 1 < found_depth:
-        raise InputError(
-            f"the true boxes each lie in one plane, but the run's objects span up to {found_depth:g} planes. Give a "
-            "label image, or a table of boxes with z_min and z_max; or run with per_plane = true."
-        )
+        lo, hi = np.split(boxes, 2, axis=1)
+        is_asked = under_masks(result)(np.floor(lo).astype(int), np.ceil(hi).astype(int), result.layout.levels[0])
+        ranking = rank(found, scores, boxes, vague | ~is_asked, iou)
+    meaning = f"{true.meaning}, matched at IoU {iou:g}"
+    return Comparison("boxes", meaning, ranking.score(), average_precision=ranking.average_precision)
 
 
 def stack_of(result: Result) -> Stack:
-    image = result.summary["image"]
-    shape, location = tuple(image["levels"][0]["shape"]), Path(image["location"])
-    files = [file for file in frame_files(image["location"]) or [location] if location in (file, file.parent)]
+    """A run's image as frames, with their files if each has its own."""
+    image = result.layout
+    shape = image.levels[0].shape
+    location = Path(image.location)
+    files = [file for file in frame_files(image.location) or [location] if location in (file, file.parent)]
     frames = shape[0] if len(shape) > 2 else 1
-    return Stack(result.axes, shape, files if len(files) == frames else None, origin=tuple(image["origin"]))
+    return Stack(result.axes, shape, files if len(files) == frames else None, origin=image.origin)
+
+
+def _require_same_depth(found: Array, true: Array, stack: Stack) -> None:
+    """Refuse flat true boxes for deep found ones. A box has little in common with any one of its sections."""
+    if "z" not in stack.axes or not len(true):
+        return
+
+    def most_planes(boxes: Array) -> float:
+        lo, hi = np.split(boxes, 2, axis=1)
+        return float((hi - lo)[:, stack.axes.index("z")].max(initial=0))
+
+    if most_planes(true) <= 1 < most_planes(found):
+        raise InputError(
+            f"the true boxes each lie in one plane, but the run's objects span up to {most_planes(found):g} planes. "
+            "Give a label image, or a table of boxes with z_min and z_max; or run with per_plane = true."
+        )
 
 
 def _corners(result: Result) -> Array:
-    columns = [f"{axis}_{end}" for end in ("min", "max") for axis in result.axes]
-    return np.asarray(result.objects[columns].to_numpy(float) - 2 * result.summary["image"]["origin"])
+    """The box of each of a run's objects, as rows of the lower and the upper corner, from 0."""
+    rows = {name: result.objects[name].to_numpy() for name in position_columns(result.axes)}
+    _, lo, hi = positions(rows, result.layout)
+    return np.hstack([lo, hi]).astype(float)
 
 
 def _touch(boxes: Array, region: Box) -> Array:
@@ -83,18 +97,21 @@ def _touch(boxes: Array, region: Box) -> Array:
     return np.asarray(((lo < region.hi) & (hi > region.lo)).all(axis=1))
 
 
-def _truth(source: Any, stack: Stack, ndim: int, options: Mapping[str, Any] | None) -> Truth:
+def _true_boxes(source: Any, stack: Stack, ndim: int, options: Mapping[str, Any] | None) -> TrueBoxes:
+    """The boxes of a list, of another run, or of the cells in masks whose `ndim` last axes make a frame."""
     from scipy.ndimage import find_objects
 
-    if isinstance(source, Listed):
+    if isinstance(source, BoxList):
         return place(source, stack)
-    labelled = np.ones(stack.shape[0], bool)
     if isinstance(source, Result):
-        return Truth("another run", _corners(source), np.zeros(len(source.objects), bool), labelled)
-    labelled[:], rows = ndim == len(stack.axes), []
-    for at, mask in instance_masks(source, stack, ndim, options):
-        labelled[at[:1]] = True
-        after = [n + 1 for n in at]
-        rows += [[*at, *(s.start for s in box), *after, *(s.stop for s in box)] for box in find_objects(mask)]
+        return TrueBoxes("another run", _corners(source), np.zeros(source.count, bool), np.ones(stack.shape[0], bool))
+    labelled = np.zeros(stack.shape[0], bool)
+    rows = []
+    for frame, mask in instance_masks(source, stack, ndim, options):
+        labelled[frame[:1]] = True  # A mask of the whole image has the empty index, which marks all.
+        for slices in find_objects(mask):
+            lo = [*frame, *(side.start for side in slices)]
+            hi = [*(index + 1 for index in frame), *(side.stop for side in slices)]
+            rows.append(lo + hi)
     boxes = np.array(rows, float).reshape(-1, 2 * len(stack.axes))
-    return Truth("the boxes of instance masks", boxes, np.zeros(len(boxes), bool), labelled)
+    return TrueBoxes("the boxes of instance masks", boxes, np.zeros(len(boxes), bool), labelled)

@@ -17,6 +17,8 @@ from cascade_dask.image.tiles import stored_tiles, tile_shape
 
 MAX_CLASSES = 8
 """Labels with more values than this are taken to number objects."""
+_WHITE = 255
+# A mask has at least this share of its marked pixels in one value on each plane; the rest are soft edges.
 _PLAIN_SHARE = 0.98
 # Of 255 numbered objects, the last never fills this share. The white inside of a mask with soft edges does.
 _WHITE_SHARE = 0.25
@@ -65,18 +67,21 @@ def open_labels(
 def _open(source: Any, axes: tuple[str, ...], options: dict[str, Any]) -> Image:
     if stored_axes := marks.colour_axes(source, axes):
         return open_marked(source, axes=stored_axes)
-    # Label files seldom name their axes, so the image's are tried first.
+    # Label files seldom name their axes, so they get the image's unless they have another number of them.
     try:
         own = open_marked(source, **options)
     except InputError:
         return open_marked(source, axes=axes, **options)
-    if own.axes == axes or len(own.axes) + (own.channels > 1) != len(axes):
+    stored_ndim = len(own.axes) + 1 if own.channels > 1 else len(own.axes)
+    if own.axes == axes or stored_ndim != len(axes):
         return own
     return open_marked(source, axes=axes, **options)
 
 
 @dataclass(frozen=True)
 class _Equal(Source):
+    """Whether each voxel of `source` has one value."""
+
     source: Source
     value: int
 
@@ -84,7 +89,9 @@ class _Equal(Source):
         return np.asarray(self.source.read(box, channels) == self.value)
 
     def stored(self, boxes: Sequence[Box], channel: int) -> list[bool]:
-        return self.source.stored(boxes, channel) if self.source.fill != self.value else super().stored(boxes, channel)
+        if self.source.fill == self.value:  # Absent chunks then hold the value too.
+            return super().stored(boxes, channel)
+        return self.source.stored(boxes, channel)
 
 
 def one_class(labels: Image, label: int) -> Image:
@@ -97,7 +104,7 @@ class Census:
 
     def __init__(self) -> None:
         self.values: set[int] = set()
-        self.planes: dict[Shape, Counter[int]] = defaultdict(Counter)
+        self._counts_by_plane: dict[Shape, Counter[int]] = defaultdict(Counter)
 
     def add(self, tile: Box, labels: Array) -> None:
         for index in np.ndindex(labels.shape[:-2]):
@@ -105,14 +112,16 @@ class Census:
             self.values.update(values.tolist())
             if len(values) and self.may_be_mask:
                 plane = tuple(i + lo for i, lo in zip(index, tile.lo, strict=False))
-                self.planes[plane].update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+                self._counts_by_plane[plane].update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
 
     @property
     def may_be_mask(self) -> bool:
-        return len(self.values) <= 1 or (len(self.values) <= 255 and max(self.values) <= 255)
+        """Whether there is one value, or only such as an 8-bit picture has."""
+        return len(self.values) <= 1 or max(self.values) <= _WHITE
 
     @property
     def may_be_classes(self) -> bool:
+        """Whether there are a few small values, which could each stand for many objects."""
         return 1 < len(self.values) <= MAX_CLASSES and self.may_be_mask and not self.is_mask
 
     def refuse_classes(self, pieces: int, location: str) -> None:
@@ -127,22 +136,27 @@ class Census:
     @property
     def is_mask(self) -> bool:
         """Whether all values mean "object". A mask painted in white often has a few grey pixels at its edges."""
-        if len(self.values) <= 1 or max(self.values) != 255:
-            return len(self.values) <= 1
-        marked = sum(counts.total() for counts in self.planes.values())
-        white = sum(counts[255] for counts in self.planes.values())
+        if len(self.values) <= 1:
+            return True
+        if max(self.values) != _WHITE:
+            return False
+        marked = sum(counts.total() for counts in self._counts_by_plane.values())
+        white = sum(counts[_WHITE] for counts in self._counts_by_plane.values())
         if len(self.values) > MAX_CLASSES and white >= _WHITE_SHARE * marked:
             return True
-        commonest = [counts.most_common(1)[0] for counts in self.planes.values()]
-        plain = sum(count for value, count in commonest if value in (1, 255))  # Stacks can mix 1-bit and 8-bit planes.
+        commonest = [counts.most_common(1)[0] for counts in self._counts_by_plane.values()]
+        # Stacks can mix 1-bit and 8-bit planes.
+        plain = sum(count for value, count in commonest if value in (1, _WHITE))
         return plain >= _PLAIN_SHARE * marked
 
 
 def read_labels(labels: Image, box: Box) -> Array:
     """The labels of `box`, as whole numbers of 0 or more."""
     values: Array = labels.read(0, box)[0]
-    if values.dtype.kind in "bu":
-        return values.view(np.uint8) if values.dtype.kind == "b" else values
+    if values.dtype == bool:
+        return values.view(np.uint8)
+    if values.dtype.kind == "u":
+        return values
     marks.require_whole(values, labels.location)
     return values.astype(np.int64, copy=False)
 

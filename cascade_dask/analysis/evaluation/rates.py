@@ -22,7 +22,7 @@ _TILE_VOXELS = 2**24
 
 
 class Rate(NamedTuple):
-    """A rate is None where there is no block to measure it on."""
+    """A true and a false positive rate. Each is None where there is no block to measure it on."""
 
     tpr: float | None
     fpr: float | None
@@ -30,8 +30,9 @@ class Rate(NamedTuple):
 
 @dataclass(frozen=True)
 class Rates:
-    """Over the last stage's `blocks`. All gates count as one, which decides for `children` blocks at a time.
+    """The rates of a cascade and of its detectors, over the last stage's `blocks`.
 
+    All gates count as one, which decides for `children` blocks at a time.
     `predicted` assumes independent errors, and `corrected` adds their covariance; `correlation` is theirs among the
     positive and the negative blocks. `observed` is gating alone, and `followed` the result, with following.
     """
@@ -55,10 +56,11 @@ class Rates:
 
 
 class Blocks:
-    """The last stage's blocks that meet `region`, a box of its `level`. Each method gives a flag a block."""
+    """The last stage's blocks that meet `region`, a box of its `level`. Each method gives a flag for each."""
 
     def __init__(self, result: Result, level: Level, region: Box) -> None:
-        self.result, self.level = result, level
+        self.result = result
+        self.level = level
         self.grid = Grid(level.shape, tuple(result.summary["stages"][-1]["block"]))
         self.box = region.cells(self.grid.cell)
         if self.box.size > MAX_BLOCKS:
@@ -66,22 +68,24 @@ class Blocks:
         self.region = region
 
     def flagged(self) -> Array:
+        """The blocks that the gates passed on."""
         return np.isin(self.result.reasons[-1][self.box.slices].compute(), (Reason.FLAGGED, Reason.ACCEPTED))
 
     def of_points(self, points: Ints) -> Array:
+        """The blocks that hold any of `points`."""
         found = np.zeros(self.box.shape, bool)
         found[*(points[self.region.holds(points)] // self.grid.cell - self.box.lo).T] = True
         return found
 
     def of_layer(self, layer: Layer) -> Array:
-        found, cell = np.zeros(self.box.shape, bool), np.array(self.grid.cell)
-        count = max(int((_TILE_VOXELS / cell.prod()) ** (1 / len(cell))), 1)
-        tiles = Grid(self.level.shape, tuple((cell * count).tolist()))
+        """The blocks that hold any label of `layer`."""
+        found = np.zeros(self.box.shape, bool)
+        block = self.grid.cell
+        blocks_per_side = max(int((_TILE_VOXELS / math.prod(block)) ** (1 / len(block))), 1)
+        tiles = Grid(self.level.shape, tuple(side * blocks_per_side for side in block))
         for tile in layer.tiles(self.region, self.level, tiles).tolist():
             box = tiles.box(tile).intersect(self.region)
-            found[box.cells(self.grid.cell).within(self.box)] = _any(
-                layer.read(box, self.level) != 0, box, self.grid.cell
-            )
+            found[box.cells(block).within(self.box)] = _any(layer.read(box, self.level) != 0, box, block)
         return found
 
 
@@ -94,26 +98,33 @@ def _any(flags: Array, box: Box, cell: Shape) -> Array:
 
 
 def rates(blocks: Blocks, parent: Shape, true: Array, dense: Array, found: Array) -> Rates:
-    """From the blocks that hold a `true` object, one of the `dense` run, and one `found` by the cascade."""
+    """The rates, from the blocks that hold a `true` object, one of the `dense` run, and one `found` by the cascade.
+
+    `parent` is the shape, in blocks, for which the gates decide at once.
+    """
     flagged = blocks.flagged()
     gate = _rate(_any(flagged, blocks.box, parent), _any(true, blocks.box, parent))
-    fine, prevalence = _rate(dense, true), float(true.mean())
-    hits, alarms = ([value or 0.0 for value in pair] for pair in zip(gate, fine, strict=True))
-    prediction = theory.predict(prevalence, hits, alarms, len(parent), [parent])
-    predicted = Rate(
-        *(None if own is None else value for own, value in zip(fine, (prediction.tpr, prediction.fpr), strict=True))
-    )
-    pairs = [_together(flagged[kind], dense[kind]) for kind in (true, ~true)]
-    corrected = (None if value is None else value + pair[0] for value, pair in zip(predicted, pairs, strict=True))
+    fine = _rate(dense, true)
+    prevalence = float(true.mean())
+    # A rate that has no block to be measured on has no weight in the prediction either.
+    tprs = [0.0 if rate.tpr is None else rate.tpr for rate in (gate, fine)]
+    fprs = [0.0 if rate.fpr is None else rate.fpr for rate in (gate, fine)]
+    prediction = theory.predict(prevalence, tprs, fprs, len(parent), [parent])
+    positive = _dependence(flagged[true], dense[true])
+    negative = _dependence(flagged[~true], dense[~true])
+
+    def where_measured(tpr: float, fpr: float) -> Rate:
+        return Rate(None if fine.tpr is None else tpr, None if fine.fpr is None else fpr)
+
     return Rates(
         blocks=true.size,
         children=math.prod(parent),
         prevalence=prevalence,
         gate=gate,
         fine=fine,
-        predicted=predicted,
-        correlation=Rate(*(correlation for _, correlation in pairs)),
-        corrected=Rate(*corrected),
+        predicted=where_measured(prediction.tpr, prediction.fpr),
+        correlation=Rate(positive.correlation, negative.correlation),
+        corrected=where_measured(prediction.tpr + positive.covariance, prediction.fpr + negative.covariance),
         observed=_rate(flagged & dense, true),
         followed=_rate(found, true),
         predicted_fine_calls=prediction.fine_calls,
@@ -121,14 +132,23 @@ def rates(blocks: Blocks, parent: Shape, true: Array, dense: Array, found: Array
     )
 
 
-def _rate(said: Array, true: Array) -> Rate:
-    return Rate(*(float(said[kind].mean()) if kind.any() else None for kind in (true, ~true)))
+def _rate(answers: Array, true: Array) -> Rate:
+    return Rate(_mean(answers[true]), _mean(answers[~true]))
 
 
-def _together(first: Array, second: Array) -> tuple[float, float | None]:
-    """The covariance and the correlation of two answers. One that never varies has no correlation."""
+def _mean(answers: Array) -> float | None:
+    return float(answers.mean()) if answers.size else None
+
+
+class _Dependence(NamedTuple):
+    covariance: float
+    correlation: float | None
+
+
+def _dependence(first: Array, second: Array) -> _Dependence:
+    """How two detectors' answers go together. One that never varies has no correlation."""
     if not first.size:
-        return 0.0, None
+        return _Dependence(0.0, None)
     covariance = float((first & second).mean() - first.mean() * second.mean())
     spread = float(first.std() * second.std())
-    return covariance, covariance / spread if spread else None
+    return _Dependence(covariance, covariance / spread if spread else None)

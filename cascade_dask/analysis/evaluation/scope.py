@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from cascade_dask.results.identity import detector_content
 from cascade_dask.results.records import read_run
 from cascade_dask.results.result import Result
 
-Under = Callable[[Ints, Ints, Level], Array]
+UnderMasks = Callable[[Ints, Ints, Level], Array]
 """Whether each box of a level, given by rows of corners, has a voxel under a run's masks."""
 
 
@@ -47,7 +46,10 @@ def shared_region(runs: Sequence[Result], region: Any) -> Box:
 
 
 def _stages(run: Result) -> list[dict[str, Any]]:
-    """As the user gave them. The summary has them resolved, with default margins that a mask does not apply."""
+    """A run's stages as the user gave them.
+
+    The summary has them resolved, with default margins that a mask does not apply.
+    """
     return list(read_run(run.folder)["identity"]["stage"])
 
 
@@ -60,19 +62,20 @@ def masks_of(run: Result) -> set[str]:
     """A text for each mask that restricts a run, which is the same wherever the mask marks the same."""
     texts = set()
     for stage in _mask_stages(run):
-        mask, margin = stage["detector"], stage.get("margin")
-        growth = (margin, stage["level"]) if margin else None
+        mask = stage["detector"]
+        growth = (stage["margin"], stage["level"]) if stage.get("margin") else None
         texts.add(repr((mask["content"] or mask["path"], mask.get("label"), growth)))
     return texts
 
 
 def has_own_masks(result: Result, truth: Any) -> bool:
     """Whether masks restrict the run that do not restrict the truth."""
-    return masks_of(result) != (masks_of(truth) if isinstance(truth, Result) else set())
+    truth_masks = masks_of(truth) if isinstance(truth, Result) else set()
+    return masks_of(result) != truth_masks
 
 
 def is_dense(run: Result) -> bool:
-    """Whether a run had no gate. Masks that restrict say what to count, and are none."""
+    """Whether a run had no gate. A mask that restricts says what to count, and is no gate."""
     return len(run.summary["stages"]) == len(_mask_stages(run)) + 1
 
 
@@ -85,8 +88,8 @@ def require_covers(other: Result, result: Result) -> None:
         )
 
 
-def under_masks(run: Result) -> Under:
-    """Reads the run's masks again, and looks them up as the run did."""
+def under_masks(run: Result) -> UnderMasks:
+    """A test of whether boxes touch the run's masks, which reads those again and looks them up as the run did."""
     stages = [
         Stage(_mask_again(stage["detector"], run), stage["level"], margin=stage.get("margin"))
         for stage in _mask_stages(run)
@@ -95,11 +98,11 @@ def under_masks(run: Result) -> Under:
     image = dataclasses.replace(run.layout, options=run.summary["image"].get("options", {}))
     input_specs = [InputSpec.known([0] * len(image.spatial_axes))] * len(cascade.stages)
     plan = lay_out(cascade, image, resolve_stages(cascade, image), input_specs, None)[-1]
-    look_up = functools.partial(wanted, plan)
-    return lambda lo, hi, level: look_up(*map_bounds(lo, hi, level, plan.stage.level))
+    return lambda lo, hi, level: wanted(plan, *map_bounds(lo, hi, level, plan.stage.level))
 
 
 def _mask_again(settings: dict[str, Any], run: Result) -> Mask:
+    """The mask that a run had, if it is still there and unchanged."""
     try:
         mask = Mask(settings["path"], settings.get("label"))
     except InputError:

@@ -1,18 +1,26 @@
 """Recall, precision and F1, and the matching behind them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from cascade_dask.geometry import Ints
 
+TruthKind = Literal["points", "boxes", "mask", "labels", "run"]
+
 
 @dataclass(frozen=True)
 class Score:
-    """Counts of objects or voxels. `found` is None where the truth is partial, so that precision is unknown.
+    """Counts of objects or of voxels, with the rates that follow. A rate with nothing to divide by is None.
 
-    A rate with nothing to divide by is None.
+    Attributes
+    ----------
+    matched, true : int
+        How many were found rightly, and how many the truth has.
+    found : int or None
+        How many the run has. It is None where the truth is partial, so that precision is unknown.
+    recall, precision, f1 : float or None
     """
 
     matched: int
@@ -37,6 +45,18 @@ class Score:
         return {key: getattr(self, key) for key in ("recall", "precision", "f1", "matched", "true", "found")}
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """What comparing a run with one kind of truth gave. The fields are those of `Evaluation`."""
+
+    truth_kind: TruthKind
+    truth: str
+    objects: Score
+    merged: int = 0
+    voxels: Score | None = None
+    average_precision: float | None = None
+
+
 def most_pairs(found: Ints, true: Ints) -> int:
     """The most of these candidate pairs that can be taken with no object used twice."""
     from scipy.sparse import csr_array
@@ -45,7 +65,8 @@ def most_pairs(found: Ints, true: Ints) -> int:
     if not len(found):
         return 0
     rows, columns = (np.unique(ids, return_inverse=True)[1].astype(np.int32) for ids in (found, true))
-    return int((maximum_bipartite_matching(csr_array((np.ones(len(rows)), (rows, columns)))) >= 0).sum())
+    partners = maximum_bipartite_matching(csr_array((np.ones(len(rows)), (rows, columns))))
+    return int(np.count_nonzero(partners >= 0))
 
 
 def paired(found: Ints, true: Ints, true_count: int, found_count: int) -> tuple[Score, int]:

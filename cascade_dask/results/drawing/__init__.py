@@ -1,1 +1,1 @@
-"""Pictures of an image with blocks and objects on it. Knows nothing of output folders."""
+"""Pictures of a run: its image, with the examined blocks and the objects on it."""

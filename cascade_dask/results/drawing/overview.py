@@ -1,10 +1,13 @@
-"""The overview, laid out for any renderer: the image, its examined blocks and the objects, from above and the side."""
+"""The overview, laid out for any renderer: the image, its examined blocks and the objects, from above and the side.
+
+Lengths are in units of the drawing, about a screen's pixel each, from a panel's top left.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,31 +16,24 @@ from cascade_dask.geometry import Box
 from cascade_dask.image import Array, Image
 from cascade_dask.results.drawing.backdrop import Backdrop
 from cascade_dask.results.drawing.shading import is_colour
+from cascade_dask.results.drawing.squares import BlockKind, Squares
 
-GROUND, OBJECT, MISSED = "#14171c", "#ff4d4d", "#ffe14d"
-RINGS = 400
-"""More objects than this are drawn as dots."""
-_CROWD = 60
-_WIDTH, _HEIGHT, _THINNEST = 800.0, 720.0, 70.0
-
-
-class Kind(NamedTuple):
-    """An entry of the legend."""
-
-    name: str
-    colour: str
-    blocks: int
-
-
-class Cells(NamedTuple):
-    """A grid over the spatial axes, with `edges` in level-0 voxels. `ranks` is 0, or 1 plus an index into `kinds`."""
-
-    ranks: Array
-    edges: list[Array]
-    kinds: list[Kind]
+GROUND_COLOUR = "#14171c"
+OBJECT_COLOUR = "#ff4d4d"
+MISSED_COLOUR = "#ffe14d"
+# More objects than the first get small rings, and more than the second get dots.
+_MOST_LARGE_RINGS = 60
+_MOST_RINGS = 400
+_WIDTH = 800.0
+_HEIGHT = 720.0
+_THINNEST = 70.0
+_PROFILE_HEIGHT = 160.0
+# In the profile of a 1D image, objects are marked at this share of the height.
+_PROFILE_MARKS = 0.08
+_UNNOTICED_STRETCH = 0.02
 
 
-class Marks(NamedTuple):
+class ObjectExtents(NamedTuple):
     """Objects, a row each, on the spatial axes in level-0 voxels. Voxel `i` reaches from `i` to `i + 1`."""
 
     ids: Array
@@ -45,30 +41,47 @@ class Marks(NamedTuple):
     sizes: Array
 
 
+class Markers(NamedTuple):
+    """The markers of objects in a panel."""
+
+    x: Array
+    y: Array
+    radius: Array
+    ids: Array
+
+
+class ScaleBar(NamedTuple):
+    length: float
+    text: str
+
+
+class Layer(NamedTuple):
+    """An RGB or RGBA picture, and its x, y, width and height."""
+
+    picture: Array
+    rectangle: Array
+
+
 @dataclass(frozen=True)
 class Panel:
-    """One view. Lengths are in units of the drawing, from its top left; rectangles are rows of x, y, width, height.
-
-    `layers` are pictures and their rectangles.
-    `objects` and `missed` have rows of x, y, radius and id. `bar` is the scale bar's length and its text.
-    """
+    """One view. `blocks` has the rectangles of each kind of block, as rows of x, y, width and height."""
 
     width: float
     height: float
     title: str
-    layers: list[tuple[Array, Array]]
-    blocks: list[tuple[Kind, Array]]
-    objects: Array
-    missed: Array
-    bar: tuple[float, str] | None
+    layers: list[Layer]
+    blocks: list[tuple[BlockKind, Array]]
+    objects: Markers
+    missed: Markers
+    bar: ScaleBar | None
 
 
 @dataclass(frozen=True)
 class Overview:
-    """`caption` is a list of sentences, and `colour` that of the objects."""
+    """The panels, with what the legend and the caption say. `objects` is None where their number is not known."""
 
     panels: list[Panel]
-    kinds: list[Kind]
+    kinds: list[BlockKind]
     skipped: int
     objects: int | None
     missed: int
@@ -77,83 +90,162 @@ class Overview:
 
     @property
     def has_rings(self) -> bool:
-        return len(self.panels[0].objects) <= RINGS
+        return len(self.panels[0].objects.ids) <= _MOST_RINGS
 
 
 def object_colour(image: Image) -> str:
-    return "#00d23c" if is_colour(image) else OBJECT  # Red is lost on H&E.
+    return "#00d23c" if is_colour(image) else OBJECT_COLOUR  # Red is lost on H&E.
 
 
-def scale_bar(voxels: float, voxel_um: float | None) -> tuple[float, str]:
-    """A round length of at most about `voxels`, in voxels and in words."""
-    length = voxels * voxel_um if voxel_um else max(voxels, 1)
-    power = 10.0 ** math.floor(math.log10(length))
-    length = power * max(step for step in (1, 2, 5) if step * power <= length * 1.001)
+def scale_bar(voxels: float, voxel_um: float | None) -> ScaleBar:
+    """A bar of a round length, at most about `voxels`. Its own length is in voxels too."""
     if not voxel_um:
-        return length, f"{length:,.0f} px"
-    size, unit = (1e3, "mm") if length >= 1e3 else (1, "µm") if length >= 1 else (1e-3, "nm")
-    return length / voxel_um, f"{length / size:g} {unit}"
+        length = _rounded_down(max(voxels, 1))
+        return ScaleBar(length, f"{length:,.0f} px")
+    microns = _rounded_down(voxels * voxel_um)
+    if microns >= 1e3:
+        text = f"{microns / 1e3:g} mm"
+    elif microns >= 1:
+        text = f"{microns:g} µm"
+    else:
+        text = f"{microns * 1e3:g} nm"
+    return ScaleBar(microns / voxel_um, text)
 
 
-def lay_out(
-    image: Image, view: Box, backdrop: Backdrop | None, labels: Backdrop | None, cells: Cells, marks: Sequence[Marks]
-) -> tuple[list[Panel], list[str]]:
-    """The panels, and sentences on them. `view` is on the spatial axes. `marks` are the objects and the missed ones."""
-    names, ndim = image.spatial_axes, len(image.spatial_axes)
-    voxel, origin = image.levels[0].voxel_size, image.origin[-ndim:]
-    lengths = np.multiply(view.shape, voxel[-ndim:] if voxel else 1)
-    zoom = min(_WIDTH / lengths[-1], _HEIGHT / lengths[-2] if ndim > 1 else math.inf)
-    true = lengths * zoom
-    drawn = np.maximum(true, _THINNEST)
-    drawn[:-2] = np.minimum(drawn[:-2], _HEIGHT / 2)
-    upright: list[int | None] = [None] if ndim == 1 else [ndim - 2, *[0] * (ndim == 3 and view.shape[0] > 1)]
-    pictures, key = backdrop.pictures(len(upright)) if backdrop else ([np.empty(0)] * len(upright), "")
-    layers = [[(picture, backdrop)] if backdrop else [] for picture in pictures]
-    colour = bytes.fromhex(object_colour(image)[1:])
-    if labels:
-        for stack, rim in zip(layers, labels.outlines(len(upright)), strict=True):
-            stack.append((rim[..., None] * np.array([*colour, 255], np.uint8), labels))
-    sentences = [f"{backdrop.about}; {key}."] if backdrop else []
-    sentences += ["Objects are also outlined."] * bool(labels)
-    if stretched := [names[a] for a in {ndim - 1, *upright} if a is not None and abs(drawn[a] / true[a] - 1) > 0.02]:
-        sentences.append(f"Not to scale along {' and '.join(stretched)}.")
-    scale = drawn / view.shape
+def _rounded_down(length: float) -> float:
+    """The largest of 1, 2 or 5 times a power of ten that `length` reaches."""
+    power = 10.0 ** math.floor(math.log10(length))
+    return power * max(step for step in (1, 2, 5) if step * power <= length * 1.001)
 
-    def panel(axis: int | None, stack: list[tuple[Array, Backdrop]]) -> Panel:
-        height = 160.0 if axis is None else float(drawn[axis])
 
-        def flat(points: Array, level: float) -> Array:
-            """Rows of x and y. Without an upright axis, y is `level` of the height."""
-            at = (np.atleast_2d(points) - view.lo) * scale
-            return np.column_stack([at[:, -1], np.full(len(at), level * height) if axis is None else at[:, axis]])
+@dataclass(frozen=True)
+class PanelLayout:
+    """Places everything in the panels. `view` is what is shown, on the spatial axes in level-0 voxels.
 
-        def rectangles(lo: Array, hi: Array) -> Array:
-            return np.hstack([flat(lo, 0), flat(hi, 1) - flat(lo, 0)])
+    In every panel x runs across. A panel is known by the spatial axis that runs down it, which a 1D image lacks.
+    """
 
-        hidden = tuple(a for a in range(ndim - 1) if a != axis)
-        ranks, blocks = cells.ranks.max(hidden, keepdims=True), []
-        for rank, kind in enumerate(cells.kinds, 1):
-            where = np.nonzero(ranks == rank)
-            lo, hi = (np.column_stack([e[i + n] for e, i in zip(cells.edges, where, strict=True)]) for n in (0, 1))
-            blocks.append((kind, rectangles(lo, hi)))
-        shown = [ndim - 1] if axis is None else [ndim - 1, axis]
-        # In a crowd the marks are small, and more so from the side, where they lie closer.
-        largest = 12 if len(marks[0].ids) <= _CROWD else 5 if axis == upright[0] else 2
-        radii = (np.clip((m.sizes * scale)[:, shown].max(1) / 2 + 4, 6, largest) for m in marks)
-        objects, missed = (
-            np.column_stack([flat(m.centres, 0.08), r, m.ids]) for m, r in zip(marks, radii, strict=True)
-        )
-        spans = (f"{names[a]} = {view.lo[a] + origin[a]:,} to {view.hi[a] + origin[a]:,}" for a in shown)
-        bar, text = scale_bar(view.shape[-1] / (5 if drawn[-1] > 300 else 2), voxel[-1] if voxel else None)
+    image: Image
+    view: Box
+    squares: Squares
+    objects: ObjectExtents
+    missed: ObjectExtents
+
+    def panels(self, backdrop: Backdrop | None, labels: Backdrop | None) -> tuple[list[Panel], list[str]]:
+        """The panels over `backdrop`, with the objects of `labels` outlined, and sentences for the caption."""
+        layers: dict[int | None, list[Layer]] = {down: [] for down in self._downward_axes}
+        sentences = []
+        if backdrop:
+            pictures, key = backdrop.pictures(len(layers))
+            for down, picture in zip(layers, pictures, strict=True):
+                layers[down].append(self._layer(picture, backdrop, down))
+            sentences.append(f"{backdrop.caption}; {key}.")
+        if labels:
+            rgba = np.array([*bytes.fromhex(object_colour(self.image).removeprefix("#")), 255], np.uint8)
+            for down, rim in zip(layers, labels.outlines(len(layers)), strict=True):
+                layers[down].append(self._layer(np.where(rim[..., None], rgba, np.uint8(0)), labels, down))
+            sentences.append("Objects are also outlined.")
+        if stretched := self._stretched_axes():
+            sentences.append(f"Not to scale along {' and '.join(stretched)}.")
+        return [self._panel(down, own_layers) for down, own_layers in layers.items()], sentences
+
+    @property
+    def _ndim(self) -> int:
+        return len(self.image.spatial_axes)
+
+    @property
+    def _downward_axes(self) -> list[int | None]:
+        """That of the view from above, and then that of a volume's view from the side."""
+        if self._ndim == 1:
+            return [None]
+        has_depth = self._ndim == 3 and self.view.shape[0] > 1
+        return [self._ndim - 2, 0] if has_depth else [self._ndim - 2]
+
+    @cached_property
+    def _true_lengths(self) -> Array:
+        """The view's sides if it is drawn to scale, as large as fits."""
+        voxel_size = self.image.levels[0].voxel_size
+        lengths = np.multiply(self.view.shape, voxel_size[-self._ndim :] if voxel_size else 1)
+        zoom = _WIDTH / lengths[-1]
+        if self._ndim > 1:
+            zoom = min(zoom, _HEIGHT / lengths[-2])
+        return np.asarray(lengths * zoom)
+
+    @cached_property
+    def _lengths(self) -> Array:
+        """The view's sides as drawn: none too thin to see, and the side view no higher than half the page."""
+        lengths = np.maximum(self._true_lengths, _THINNEST)
+        if self._ndim == 3:
+            lengths[0] = min(lengths[0], _HEIGHT / 2)
+        return lengths
+
+    @cached_property
+    def _scale(self) -> Array:
+        return np.asarray(self._lengths / self.view.shape)
+
+    def _stretched_axes(self) -> list[str]:
+        shown = sorted({self._ndim - 1, *(axis for axis in self._downward_axes if axis is not None)})
+        stretch = np.abs(self._lengths / self._true_lengths - 1)
+        return [self.image.spatial_axes[axis] for axis in shown if stretch[axis] > _UNNOTICED_STRETCH]
+
+    def _shown_axes(self, down: int | None) -> list[int]:
+        across = self._ndim - 1
+        return [across] if down is None else [across, down]
+
+    def _panel(self, down: int | None, layers: list[Layer]) -> Panel:
+        is_first = down == self._downward_axes[0]
+        # In a crowd the rings are small, and more so from the side, where they lie closer.
+        largest_radius = 12
+        if len(self.objects.ids) > _MOST_LARGE_RINGS:
+            largest_radius = 5 if is_first else 2
         return Panel(
-            width=float(drawn[-1]),
-            height=height,
-            title=", ".join(f"{span} {arrow}" for span, arrow in zip(spans, "→↓", strict=False)),
-            layers=[(picture, rectangles(source.lo, source.hi)[0]) for picture, source in stack],
-            blocks=blocks,
-            objects=objects,
-            missed=missed,
-            bar=(bar * scale[-1], text) if axis == upright[0] else None,
+            width=float(self._lengths[-1]),
+            height=_PROFILE_HEIGHT if down is None else float(self._lengths[down]),
+            title=self._title(down),
+            layers=layers,
+            blocks=[(kind, self._block_rectangles(kind, down)) for kind in self.squares.kinds],
+            objects=self._markers(self.objects, down, largest_radius),
+            missed=self._markers(self.missed, down, largest_radius),
+            bar=self._scale_bar() if is_first else None,
         )
 
-    return [panel(*pair) for pair in zip(upright, layers, strict=True)], sentences
+    def _title(self, down: int | None) -> str:
+        origin = self.image.origin[-self._ndim :]
+        spans = []
+        for axis, arrow in zip(self._shown_axes(down), "→↓", strict=False):
+            lo, hi = (corner[axis] + origin[axis] for corner in self.view)
+            spans.append(f"{self.image.spatial_axes[axis]} = {lo:,} to {hi:,} {arrow}")
+        return ", ".join(spans)
+
+    def _scale_bar(self) -> ScaleBar:
+        voxel_size = self.image.levels[0].voxel_size
+        bars_across = 5 if self._lengths[-1] > 300 else 2
+        bar = scale_bar(self.view.shape[-1] / bars_across, voxel_size[-1] if voxel_size else None)
+        return ScaleBar(bar.length * self._scale[-1], bar.text)
+
+    def _in_panel(self, points: Array, down: int | None, profile_share: float) -> Array:
+        """Rows of x and y. In a profile, y is `profile_share` of the height."""
+        scaled = (np.atleast_2d(points) - self.view.lo) * self._scale
+        y = np.full(len(scaled), profile_share * _PROFILE_HEIGHT) if down is None else scaled[:, down]
+        return np.column_stack([scaled[:, -1], y])
+
+    def _rectangles(self, lo: Array, hi: Array, down: int | None) -> Array:
+        top_left = self._in_panel(lo, down, 0)
+        return np.hstack([top_left, self._in_panel(hi, down, 1) - top_left])
+
+    def _layer(self, picture: Array, source: Backdrop, down: int | None) -> Layer:
+        return Layer(picture, self._rectangles(source.lo, source.hi, down)[0])
+
+    def _block_rectangles(self, kind: BlockKind, down: int | None) -> Array:
+        hidden = tuple(axis for axis in range(self._ndim) if axis not in self._shown_axes(down))
+        indices = np.nonzero(self.squares.ranks.max(hidden, keepdims=True) == kind.rank)
+        along_axes = list(zip(self.squares.edges, indices, strict=True))
+        lo = np.column_stack([edges[index] for edges, index in along_axes])
+        hi = np.column_stack([edges[index + 1] for edges, index in along_axes])
+        return self._rectangles(lo, hi, down)
+
+    def _markers(self, extents: ObjectExtents, down: int | None, largest_radius: float) -> Markers:
+        """Rings that leave a little room around their objects."""
+        x, y = self._in_panel(extents.centres, down, _PROFILE_MARKS).T
+        diameters = (extents.sizes * self._scale)[:, self._shown_axes(down)].max(axis=1)
+        return Markers(x, y, np.clip(diameters / 2 + 4, 6, largest_radius), extents.ids)
