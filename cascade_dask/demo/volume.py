@@ -6,6 +6,7 @@ import numpy as np
 
 from cascade_dask.geometry import Box, Ints, Shape
 from cascade_dask.image import Array, reduce
+from cascade_dask.storage import ome
 
 NAME = "cascade-dask demo"
 """In the metadata of what the demo writes, so that it replaces nothing else."""
@@ -51,19 +52,9 @@ def write_volume(path: Path, shape: Shape, somas: int, seed: int = 0, specks: bo
         if (np.abs(centres - centre).max(axis=1) > 2 * _REACH).all():
             centres = np.vstack([centres, centre])
     described = random_somas(centres, random)
-    datasets = [
-        {
-            "path": str(level),
-            "coordinateTransformations": [
-                {"type": "scale", "scale": [2.0**level] * 3},
-                {"type": "translation", "translation": [(2**level - 1) / 2] * 3},
-            ],
-        }
-        for level in range(LEVELS)
-    ]
-    axes = [{"name": name, "type": "space", "unit": "micrometer"} for name in "zyx"]
-    ome = {"version": "0.5", "multiscales": [{"name": NAME, "axes": axes, "datasets": datasets}]}
-    group = zarr.create_group(path, overwrite=True, attributes={"ome": ome})
+    placements = [ome.Placement([2.0**level] * 3, [(2**level - 1) / 2] * 3) for level in range(LEVELS)]
+    metadata = ome.group_metadata(ome.multiscale(NAME, "zyx", ["micrometer"] * 3, placements))
+    group = zarr.create_group(path, overwrite=True, attributes=metadata["attributes"])
     arrays = [
         group.create_array(
             str(level),

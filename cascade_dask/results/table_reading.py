@@ -39,8 +39,7 @@ def part_names(folder: Folder, name: str) -> list[str]:
 def _open_part(folder: Folder, part: str) -> Iterator[pq.ParquetFile]:
     import pyarrow.parquet as pq
 
-    fs, path = folder.locate(part)
-    with wrap_errors(f"{folder}/{part} cannot be read"), fs.open(path, "rb") as file:
+    with wrap_errors(f"{folder}/{part} cannot be read"), folder.open(part) as file:
         try:
             parquet = pq.ParquetFile(file)
         except ValueError:

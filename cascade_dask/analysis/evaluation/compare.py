@@ -175,7 +175,8 @@ def _open_truth(truth: Any, result: Result, label: int | None, options: Mapping[
     is_path = isinstance(truth, str | os.PathLike)
     if is_path and "://" not in str(truth):
         validation.path("the truth", truth)
-    if isinstance(truth, Result) or (is_path and not is_table(truth) and _holds_run(truth, options)):
+    is_run_folder = is_path and not is_table(truth) and Folder.of(truth, options).is_file(names.RUN)
+    if is_run_folder or isinstance(truth, Result):
         truth = as_result(truth, options)
     if label is None:
         return truth
@@ -183,11 +184,6 @@ def _open_truth(truth: Any, result: Result, label: int | None, options: Mapping[
         raise InputError(f"label is {label}, but it applies to a mask of several classes only")
     shapes = [image.levels[0].shape, result.level().shape]
     return one_class(open_labels(truth, image.axes, shapes, options, label), label)
-
-
-def _holds_run(path: str | os.PathLike[str], options: Mapping[str, Any] | None) -> bool:
-    fs, place = Folder.of(path, options).locate(names.RUN)
-    return bool(fs.isfile(place))
 
 
 def _compare(

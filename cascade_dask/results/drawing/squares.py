@@ -10,6 +10,7 @@ from cascade_dask.image import Array, Image
 from cascade_dask.results import names
 from cascade_dask.results.masks import Reason
 from cascade_dask.results.sparse_reading import open_sparse, stored_chunks, stored_shards
+from cascade_dask.storage import ome
 from cascade_dask.storage.folder import Folder
 
 _MOST_SQUARES_ACROSS = 96
@@ -94,8 +95,7 @@ def _caption(stage: int, per_square: Ints, ranks: Array) -> str:
 
 def _block_geometry(folder: Folder, mask: str, layout: Image) -> tuple[Array, Array]:
     """A block's size and the first block's corner, in level-0 voxels. Only the mask has them before a run ends."""
-    (multiscale,) = folder.read_json(f"{mask}/zarr.json")["attributes"]["ome"]["multiscales"]
-    scale, translation = multiscale["datasets"][0]["coordinateTransformations"]
-    size = np.divide(scale["scale"], layout.frame.scale)
-    centre = np.subtract(translation["translation"], layout.frame.translation) / layout.frame.scale
+    scale, translation = ome.placement_of(folder.read_json(f"{mask}/{ome.METADATA}"))
+    size = np.divide(scale, layout.frame.scale)
+    centre = np.subtract(translation, layout.frame.translation) / layout.frame.scale
     return size, centre - (size - 1) / 2
