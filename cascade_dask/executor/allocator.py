@@ -1,4 +1,7 @@
-"""glibc would give each block's large arrays back to the system, and fault them in again for the next."""
+"""Settings for glibc's memory allocator.
+
+Without them it gives each block's large arrays back to the system, and faults them in again for the next block.
+"""
 
 import ctypes
 import platform

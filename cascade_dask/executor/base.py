@@ -26,6 +26,7 @@ class Task:
     about: Callable[[], str] | None = None
 
     def run(self) -> Any:
+        """The call's result. An error that is not one of this package's gets several tries."""
         return retried(lambda: self.function(*self.args), lambda: f"the step {self.function.__name__!r} failed")
 
 
@@ -59,11 +60,17 @@ class Packing:
 
 
 class Executor(ABC):
-    """Runs tasks. Those marked `gpu` go to workers that have one, unless `device` is "cpu"."""
+    """Runs tasks. Those marked `gpu` go to workers that have one, unless `device` is "cpu".
+
+    A task is given copies of its arguments. Several threads may stream at once, and then share the slots.
+    """
 
     device = "auto"
     gpus_on_request = False
     """Whether a GPU has to be queued for."""
+    is_serial = False
+    """Whether tasks run in the thread that streams them, so that more threads would gain nothing."""
+    _rank = 0
     _on_note: Callable[[str], None] | None = None
 
     @abstractmethod
@@ -78,20 +85,36 @@ class Executor(ABC):
     def broadcast(self, value: Any, packing: Packing) -> AbstractContextManager[None]:
         """Within this context, `value` travels to each worker once, however many tasks' arguments hold it.
 
-        Contexts for one value may overlap. The workers drop it when the last one ends.
+        It must be an instance of a class, and not a plain list or dict. Contexts for one value may overlap, and the
+        workers drop it when the last one ends.
         """
 
-    def send_again(self, value: Any) -> None:  # noqa: B027
+    @abstractmethod
+    def send_again(self, value: Any) -> None:
         """Have the workers drop their copies of a broadcast value, so that later tasks get new ones."""
 
+    @abstractmethod
+    def stop(self) -> None:
+        """Make every stream, in any thread, fail at its next step."""
+
+    def has_room(self) -> bool:
+        """Whether a stream in another thread would get a task started now."""
+        return False
+
     def on_each_host(self, check: Callable[[RunOnHosts], None]) -> None:  # noqa: B027
-        """Have `check` called for the other machines that have workers, now and as more come."""
+        """Have `check` called for the machines whose workers have passed no check, now and as more come.
+
+        It is called only while this executor, or one made from it, has tasks running.
+        """
 
     def release_gpus(self) -> None:  # noqa: B027
         """Say that no model task is coming soon."""
 
-    def stop(self) -> None:  # noqa: B027
-        """Make every stream, in any thread, fail at its next step."""
+    def with_rank(self, rank: int) -> Self:
+        """An executor on the same workers, whose streams get only the room that those of a lower rank leave."""
+        other = copy.copy(self)
+        other._rank = rank
+        return other
 
     def reporting_to(self, on_note: Callable[[str], None]) -> Self:
         """An executor on the same workers, which tells `on_note` what it is doing or waiting for."""
@@ -100,6 +123,7 @@ class Executor(ABC):
         return other
 
     def note(self, text: str) -> None:
+        """Tell the user what is going on, if anyone listens."""
         if self._on_note is not None:
             self._on_note(text)
 

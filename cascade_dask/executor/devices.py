@@ -1,11 +1,13 @@
-"""Finding GPUs without loading torch, and sharing them among workers."""
+"""Finds GPUs without loading torch, and shares them among workers."""
 
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -18,6 +20,17 @@ class Placement(NamedTuple):
     device: str = "auto"
     rank: int = 0
     workers: int = 1
+
+
+@dataclass(frozen=True)
+class GpuRanks:
+    """By each GPU worker's address: its rank among the GPU workers of its host, and their number."""
+
+    by_address: dict[str, tuple[int, int]]
+
+    def placement(self, device: str, address: str) -> Placement:
+        """Where a worker's tasks run. One that came later takes one of its host's GPUs, by its process number."""
+        return Placement(device, *self.by_address.get(address, (os.getpid(), sys.maxsize)))
 
 
 _ANYWHERE = Placement()
@@ -62,9 +75,12 @@ def visible_gpus() -> list[str]:
 
 
 def count_gpus() -> int:
+    """How many GPUs this process may use."""
     return len(visible_gpus())
 
 
 def share(gpus: int, rank: int, workers: int) -> list[int]:
     """The GPUs of one of the `workers` on a host. Every GPU has a worker, and every worker a GPU."""
-    return list(range(rank, gpus, workers)) if workers <= gpus else [rank % gpus]
+    if workers <= gpus:
+        return list(range(rank, gpus, workers))
+    return [rank % gpus]

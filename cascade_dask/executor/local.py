@@ -15,47 +15,51 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cascade_dask.errors import ClusterError
+from cascade_dask.executor import logs
 from cascade_dask.executor.allocator import ALLOCATOR
+from cascade_dask.executor.workers import Workers
 
 if TYPE_CHECKING:
     from distributed import Client
 
-_SETTINGS = {
-    "distributed.admin.event-loop": "asyncio",
-    "distributed.admin.tick.limit": "1h",
-    "distributed.scheduler.dashboard.status.task-stream-length": 0,
-    "distributed.scheduler.http.routes": [],
-    "distributed.worker.http.routes": [],
-    "distributed.worker.profile.enabled": False,
-    "distributed.admin.system-monitor.gil.enabled": False,
+logger = logging.getLogger(__name__)
+
+_SCHEDULER_OPTIONS = {
+    "host": "127.0.0.1",
+    "dashboard": False,
+    "dashboard_address": "127.0.0.1:0",
     # A worker that is alive is seen through its socket; a slow detector holding the GIL is no reason to drop it.
-    "distributed.scheduler.worker-ttl": None,
+    # None would mean Dask's default.
+    "worker_ttl": "3650 days",
 }
 _WORKER_SETTINGS = {
-    "DASK_LOGGING__DISTRIBUTED": "critical",
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
     "DASK_DISTRIBUTED__WORKER__HTTP__ROUTES": "[]",
     "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
 }
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 _DEATHS_PER_WORKER = 8
+"""Twice the four workers that one task may kill before Dask gives it up."""
 
 
 @dataclass
-class _Worker:
+class _WorkerProcess:
+    """One worker's process, which can be started again. `args` are those of the program in `local_worker`."""
+
     environment: dict[str, str]
     resources: dict[str, int]
-    imports: Sequence[str]
+    args: Sequence[str]
 
     def start(self) -> None:
-        command = [sys.executable, "-P", "-m", "cascade_dask.executor.local_worker", *self.imports]
+        command = [sys.executable, "-P", "-m", "cascade_dask.executor.local_worker", *self.args]
         # What a detector prints must not mix with results on standard output. Ctrl-C is for the driver alone.
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=2, env=self.environment, start_new_session=True, bufsize=0
         )
+        logger.info("started a worker%s as process %d", " with a GPU" if self.resources else "", self.process.pid)
 
     def connect(self, scheduler: str, scratch: str) -> None:
         assert self.process.stdin is not None
@@ -68,66 +72,85 @@ class _Worker:
         self.process.communicate()
 
 
-class LocalWorkers:
-    """`count` workers, of which the first each hold one of `gpus`. They import `imports` as they start."""
+class LocalWorkers(Workers):
+    """Worker processes on this machine, which are replaced when they die."""
 
-    def __init__(self, count: int, cores: int, gpus: Sequence[str], imports: Sequence[str], scratch: str) -> None:
-        self.scratch, self.scheduler = scratch, ""
-        self.deaths, self.last_exit = 0, ""
-        threads = dict.fromkeys(_THREAD_LIMITS, str(max(cores // count, 1)))
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        shared = {**ALLOCATOR, **threads, **os.environ, **_WORKER_SETTINGS, "PYTHONPATH": path}
-        self.workers = []
-        for index in range(count):
-            gpu = gpus[index : index + 1]
-            environment = shared | ({"CUDA_VISIBLE_DEVICES": "".join(gpu)} if gpus else {})
-            wanted = [name for name in imports if name != "torch" or gpu or not gpus]
-            self.workers.append(_Worker(environment, {"GPU": 1} if gpu else {}, wanted))
+    shared_folder: str
 
-    def replace_dead(self) -> None:
-        """`deaths` counts since the pool last saw a task finish."""
-        for worker in self.workers:
-            if (status := worker.process.poll()) is not None:
-                self.deaths += 1
-                self.last_exit = f"by signal {-status}" if status < 0 else f"with status {status}"
-                if self.deaths > _DEATHS_PER_WORKER * len(self.workers):
-                    raise ClusterError(f"the local workers keep ending, the last {self.last_exit}")
-                worker.stop()
-                worker.start()
-                worker.connect(self.scheduler, self.scratch)
+    def __init__(self, processes: list[_WorkerProcess], scheduler: str, scratch: str) -> None:
+        self.shared_folder = scratch
+        self._processes = processes
+        self._scheduler = scheduler
+        self._gpus = sum(1 for worker in processes if worker.resources)
+        self.has_gpu_slots = self._gpus > 0
+        self._deaths_in_a_row = 0
+
+    def slots(self, gpu: bool) -> int:
+        return self._gpus if gpu and self.has_gpu_slots else len(self._processes)
+
+    def assign(self, gpu: bool) -> dict[str, Any]:
+        return {"resources": {"GPU": 1}} if gpu and self.has_gpu_slots else {}
+
+    def poll(self, needs_gpus: bool) -> None:
+        for worker in self._processes:
+            status = worker.process.poll()
+            if status is None:
+                continue
+            self._deaths_in_a_row += 1
+            self.last_exit = f"by signal {-status}" if status < 0 else f"with status {status}"
+            if self._deaths_in_a_row > _DEATHS_PER_WORKER * len(self._processes):
+                raise ClusterError(f"the local workers keep ending, the last {self.last_exit}")
+            logger.info("the worker in process %d ended %s, and is replaced", worker.process.pid, self.last_exit)
+            worker.stop()
+            worker.start()
+            worker.connect(self._scheduler, self.shared_folder)
+
+    def task_ended(self) -> None:
+        self._deaths_in_a_row = 0
 
 
 @contextmanager
 def local_cluster(
-    count: int, cores: int, gpus: Sequence[str], imports: Sequence[str]
+    count: int, cores: int, gpus: Sequence[str], modules: Sequence[str], needs_torch: bool
 ) -> Iterator[tuple[Client, LocalWorkers]]:
+    """`count` workers that share `cores`, of which the first each hold one of `gpus`. They import `modules` at once."""
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="cascade-dask-", ignore_cleanup_errors=True))
-        local = LocalWorkers(count, cores, gpus, imports, scratch)
-        workers = stack.enter_context(ExitStack())
-        for worker in local.workers:
+        processes = _worker_processes(count, cores, gpus, modules, needs_torch)
+        running = stack.enter_context(ExitStack())
+        for worker in processes:
             worker.start()
-            workers.callback(worker.stop)
+            running.callback(worker.stop)
 
         # Imported only now, while the workers start.
-        import dask
-        from distributed import Client, LocalCluster
-        from distributed.utils import silence_logging_cmgr
+        from distributed import Client, SpecCluster
 
-        stack.enter_context(dask.config.set(_SETTINGS))
-        # The cluster's own silence ends a moment before it does, which can let a closed socket's traceback out.
-        stack.enter_context(silence_logging_cmgr(logging.CRITICAL))
-        cluster = LocalCluster(
-            n_workers=0,
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            silence_logs=logging.CRITICAL,
-            scheduler_kwargs={"dashboard": False},
-        )
-        stack.enter_context(cluster)
+        from cascade_dask.executor.scheduler import InProcessScheduler
+
+        stack.enter_context(logs.quiet_dask())
+        options = {**_SCHEDULER_OPTIONS, "local_directory": scratch}
+        cluster = stack.enter_context(SpecCluster(scheduler={"cls": InProcessScheduler, "options": options}))
         client = stack.enter_context(Client(cluster, set_as_default=False))
-        stack.callback(workers.close)
-        local.scheduler = cluster.scheduler_address
-        for worker in local.workers:
-            worker.connect(local.scheduler, scratch)
-        yield client, local
+        stack.callback(running.close)  # Before the scheduler closes, which would wait for them.
+        for worker in processes:
+            worker.connect(cluster.scheduler_address, scratch)
+        yield client, LocalWorkers(processes, cluster.scheduler_address, scratch)
+
+
+def _worker_processes(
+    count: int, cores: int, gpus: Sequence[str], modules: Sequence[str], needs_torch: bool
+) -> list[_WorkerProcess]:
+    threads = dict.fromkeys(_THREAD_LIMITS, str(max(cores // count, 1)))
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    environment = {**ALLOCATOR, **threads, **os.environ, **_WORKER_SETTINGS, "PYTHONPATH": path}
+    args = ["distributed", *modules]
+    if logs.is_verbose():
+        args.insert(0, "--verbose")
+    else:
+        environment["DASK_LOGGING__DISTRIBUTED"] = "critical"
+    model_args = [*args, "torch"] if needs_torch else args
+    if not gpus:
+        return [_WorkerProcess(environment, {}, model_args) for _ in range(count)]
+    with_gpu = [_WorkerProcess(environment | {"CUDA_VISIBLE_DEVICES": gpu}, {"GPU": 1}, model_args) for gpu in gpus]
+    without = [_WorkerProcess(environment | {"CUDA_VISIBLE_DEVICES": ""}, {}, args) for _ in range(count - len(gpus))]
+    return [*with_gpu[:count], *without]

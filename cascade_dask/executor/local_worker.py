@@ -1,4 +1,8 @@
-"""The program of a local worker. It ends when its standard input closes, so it never outlives the driver."""
+"""The program of a local worker. It ends when its standard input closes, so it never outlives the driver.
+
+Its arguments are the modules to import while the scheduler starts, and perhaps --verbose before them. Then it reads
+one line of settings.
+"""
 
 import asyncio
 import importlib
@@ -8,6 +12,8 @@ import shutil
 import sys
 import threading
 from typing import Any
+
+from cascade_dask.executor.logs import show_logs
 
 
 async def _serve(settings: dict[str, Any]) -> None:
@@ -36,8 +42,11 @@ def _end_with_driver(scratch: str) -> None:
 
 
 def main() -> None:
-    for module in sys.argv[1:]:
-        importlib.import_module(module)
+    for arg in sys.argv[1:]:
+        if arg == "--verbose":
+            show_logs()
+        else:
+            importlib.import_module(arg)
     if line := sys.stdin.readline():
         settings = json.loads(line)
         threading.Thread(target=_end_with_driver, args=(settings["scratch"],), daemon=True).start()

@@ -9,6 +9,8 @@ from typing import Any
 from cascade_dask import validation
 from cascade_dask.errors import InputError
 
+_MOST_WORKERS = 1024
+
 
 @dataclass(frozen=True)
 class ExecutorOptions:
@@ -23,11 +25,14 @@ class ExecutorOptions:
     def checked(
         cls, client: Any, cluster: str | os.PathLike[str] | None, workers: int | None, device: str
     ) -> ExecutorOptions:
+        """The options as a user gave them. Raises InputError if one is wrong."""
         if validation.folded(device) == "gpu":
             device = "cuda"
         device = validation.choice("device", device, ("auto", "cpu", "cuda"))
         if sum(option is not None for option in (client, workers, cluster)) > 1:
             raise InputError("give only one of workers, a client (--scheduler) and a cluster file")
+        if workers is not None:
+            workers = validation.whole("workers", workers, 0, _MOST_WORKERS)
         return cls(client, cluster, workers, device)
 
 
@@ -41,6 +46,8 @@ class Workload:
         needs_torch: Whether the workers that run those must have torch.
         modules: What local workers import while they start.
         keeps_gpus: Whether GPUs are given back only after lying idle, since more work may follow.
+        is_light: Whether it is a few cheap filters on local files, with none of the user's code, so that it is safe
+            in the user's own process.
     """
 
     voxels: int
@@ -48,6 +55,8 @@ class Workload:
     needs_torch: bool = False
     modules: tuple[str, ...] = ()
     keeps_gpus: bool = False
+    is_light: bool = False
 
     def wants_gpus(self, device: str) -> bool:
+        """Whether it would use GPUs, given the user's `device`."""
         return self.has_gpu_tasks and device != "cpu"

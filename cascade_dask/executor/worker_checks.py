@@ -1,4 +1,4 @@
-"""Checks workers that others set up."""
+"""Checks the Python and the packages of a scheduler or of workers that others have set up."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from cascade_dask.errors import SetupError, cause
 if TYPE_CHECKING:
     from distributed import Client
 
-# Objects travel between these as pickles.
+# Objects of these travel as pickles, so their versions must be the same everywhere.
 _SAME = ("cascade-dask", "dask", "distributed")
 _PRESENT = ("numpy", "scipy", "pyarrow", "tensorstore", "imagecodecs", "fsspec")
 
 
 def _version_reader() -> Callable[..., dict[str, str | None]]:
-    """A nested function travels by value, so it runs where this package is missing."""
+    """A function that reads versions. Being nested, it travels by value, so it runs where this package is missing."""
 
     def versions(packages: list[str]) -> dict[str, str | None]:
         import sys
@@ -38,8 +38,11 @@ def _version_reader() -> Callable[..., dict[str, str | None]]:
 
 
 def check_packages(client: Client, workers: list[str] | None, needs_torch: bool) -> None:
-    """Of some workers, or with None of the scheduler, which unpickles every task."""
-    read, packages = _version_reader(), [*_SAME, *_PRESENT, *["torch"] * needs_torch]
+    """Raise SetupError if one of `workers` cannot run our tasks. None means the scheduler, which unpickles them."""
+    packages = [*_SAME, *_PRESENT]
+    if needs_torch:
+        packages.append("torch")
+    read = _version_reader()
     ours = read(packages)
     if workers is None:
         answers = {"the scheduler": client.run_on_scheduler(read, packages)}

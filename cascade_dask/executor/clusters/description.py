@@ -1,4 +1,4 @@
-"""Cluster files."""
+"""Reads cluster files."""
 
 import os
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Description:
-    """`groups` has "cpu", "gpu" or both. `options` are for the whole cluster."""
+    """The content of a cluster file. `groups` has "cpu", "gpu" or both. `options` are for the whole cluster."""
 
     file: Path
     kind: str
@@ -30,6 +30,7 @@ class Description:
 
 
 def read_description(path: str | os.PathLike[str]) -> Description:
+    """The cluster file at `path`. Raises InputError if it is wrong."""
     file, content = validation.toml("cluster file", path)
     try:
         content = validation.known(content, ["kind", "options", "cpu", "gpu"], "at the top")
@@ -37,9 +38,11 @@ def read_description(path: str | os.PathLike[str]) -> Description:
         for key in content.keys() - {"kind"}:
             validation.table(key, content[key])
         groups: dict[str, Group] = {}
-        for name in (name for name in ("cpu", "gpu") if name in content):
-            options = dict(content[name])
-            groups[name] = Group(validation.whole(f"{name}.count", options.pop("count", 1), 1, MAX_COUNT), options)
+        for name in ("cpu", "gpu"):
+            if name in content:
+                options = dict(content[name])
+                count = validation.whole(f"{name}.count", options.pop("count", 1), 1, MAX_COUNT)
+                groups[name] = Group(count, options)
         if not groups or (kind == "gateway" and len(groups) > 1):
             raise InputError(f"it needs a [cpu] or a [gpu] table{'' if kind == 'gateway' else ', or both'}")
     except InputError as error:

@@ -1,5 +1,6 @@
-"""The Dask Kubernetes operator. `options` go to `KubeCluster`, but for `manifest`, which names a YAML file.
+"""Starts a cluster through the Dask Kubernetes operator.
 
+`options` go to `KubeCluster`, but for `manifest`, which names a YAML file.
 The manifest holds a DaskCluster, whose workers are the first group, and for a mixed cluster a DaskWorkerGroup.
 """
 
@@ -14,7 +15,7 @@ from distributed import Client
 
 from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.executor.clusters.description import Description
-from cascade_dask.executor.clusters.fleet import Fleet
+from cascade_dask.executor.clusters.managed import ManagedCluster
 
 
 def specs(description: Description) -> tuple[dict[str, Any], dict[str, Any] | None]:
@@ -25,15 +26,18 @@ def specs(description: Description) -> tuple[dict[str, Any], dict[str, Any] | No
     with wrap_errors(f"the manifest {file} cannot be read"):
         found = {item["kind"]: item for item in yaml.safe_load_all(file.read_bytes()) if item}
         cluster = found["DaskCluster"]
-        name = cluster["metadata"]["name"] = f"{cluster['metadata']['name']}-{uuid.uuid4().hex[:6]}"
+        name = f"{cluster['metadata']['name']}-{uuid.uuid4().hex[:6]}"
+        cluster["metadata"]["name"] = name
         cluster["spec"]["scheduler"]["service"]["selector"]["dask.org/cluster-name"] = name
         cluster["spec"]["worker"]["replicas"] = 0
-        extra = found["DaskWorkerGroup"]["spec"]["worker"] | {"replicas": 0} if len(description.groups) > 1 else None
-    return cluster, extra
+        if len(description.groups) == 1:
+            return cluster, None
+        return cluster, found["DaskWorkerGroup"]["spec"]["worker"] | {"replicas": 0}
 
 
 @contextmanager
-def start(description: Description) -> Iterator[Fleet]:
+def start(description: Description) -> Iterator[ManagedCluster]:
+    """A cluster with no workers yet, which ends with the context."""
     spec, gpu_workers = specs(description)
     options = {"quiet": True} | {key: value for key, value in description.options.items() if key != "manifest"}
     with ExitStack() as stack:
@@ -46,4 +50,4 @@ def start(description: Description) -> Iterator[Fleet]:
         def scale(group: str, count: int) -> None:
             cluster.scale(count, worker_group="gpu" if gpu_workers and group == "gpu" else "default")
 
-        yield Fleet(client, description.groups, scale)
+        yield ManagedCluster(client, description.groups, scale)
