@@ -99,6 +99,9 @@ class DaskExecutor(Executor):
         place = Place(self._rank, lambda: inbox.put(None))
         running: dict[Future[bytes], Task] = {}
         had_worker_at = time.monotonic()
+        with wrap_errors("the scheduler cannot be reached", ClusterError):
+            loop = self.client.loop
+        assert loop is not None
         try:
             while not self._shared.stopped.is_set():
                 while window.reserve(place):
@@ -111,7 +114,7 @@ class DaskExecutor(Executor):
                     future = self._submit(task, gpu)
                     running[future] = task
                     window.fill(place)
-                    self.client.loop.add_callback(_collect, future, inbox, window)
+                    loop.add_callback(_collect, future, inbox, window)
                 self._poll_if_due()
                 had_worker_at = self._require_worker(gpu, had_worker_at)
                 for future, outcome in _ended(inbox):

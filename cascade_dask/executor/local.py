@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 from cascade_dask.errors import ClusterError
 from cascade_dask.executor import logs
 from cascade_dask.executor.allocator import ALLOCATOR
+from cascade_dask.executor.transfers import TRANSFERS
 from cascade_dask.executor.workers import Workers
 
 if TYPE_CHECKING:
@@ -142,7 +143,7 @@ def _worker_processes(
 ) -> list[_WorkerProcess]:
     threads = dict.fromkeys(_THREAD_LIMITS, str(max(cores // count, 1)))
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    environment = {**ALLOCATOR, **threads, **os.environ, **_WORKER_SETTINGS, "PYTHONPATH": path}
+    environment = {**ALLOCATOR, **TRANSFERS, **threads, **os.environ, **_WORKER_SETTINGS, "PYTHONPATH": path}
     args = ["distributed", *modules]
     if logs.is_verbose():
         args.insert(0, "--verbose")

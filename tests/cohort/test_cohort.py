@@ -261,20 +261,22 @@ def test_short_images_overlap_and_keep_their_order(tmp_path, monkeypatch):
 
 def test_ctrl_c_stops_overlapping_images_and_they_resume(tmp_path):
     (tmp_path / "slow.py").write_text(
-        "import os, time\ndef score(block):\n    time.sleep(60 * (block.max() == 7 and os.path.exists('slow')))\n"
+        "import os, time\ndef score(block):\n    time.sleep(60 * os.path.exists('slow') * (block.shape == (9, 9)))\n"
         "    return block"
     )
-    (tmp_path / "recipe.toml").write_text('[[stage]]\ndetector = { kind = "function", target = "slow:score" }')
+    recipe = '[[stage]]\nhalo = 0\nalign = 1\ndetector = { kind = "function", target = "slow:score" }'
+    (tmp_path / "recipe.toml").write_text(recipe)
     (tmp_path / "slow").touch()
-    for name, value in zip("abcd", (1, 7, 7, 7), strict=True):
-        np.save(tmp_path / name, np.full((9, 9), value, np.uint8))
-    args = ["run", "recipe.toml", "*.npy", "-o", "out", "--workers", "1"]
+    for name, side in zip("abcd", (8, 9, 9, 9), strict=True):
+        np.save(tmp_path / name, np.ones((side, side), np.uint8))
+    args = ["run", "recipe.toml", "*.npy", "-o", "out", "--workers", "2"]
     process = subprocess.Popen([sys.executable, "-m", "cascade_dask", *args], cwd=tmp_path, stderr=subprocess.DEVNULL)
     try:
-        wait_for((tmp_path / "out/images/d").exists)
+        wait_for((tmp_path / "out/images/c").exists)
         process.send_signal(signal.SIGINT)
         assert process.wait(20) == 130
     finally:
         process.kill()
     (tmp_path / "slow").unlink()
-    assert [row["objects"] for row in json.loads(cli(*args, "--json", cwd=tmp_path).stdout)["images"]] == [1] * 4
+    resumed = cli(*args[:-1], "0", "--json", cwd=tmp_path)
+    assert [row["objects"] for row in json.loads(resumed.stdout)["images"]] == [1] * 4

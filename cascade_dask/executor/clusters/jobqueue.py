@@ -28,6 +28,7 @@ from cascade_dask.executor.allocator import ALLOCATOR
 from cascade_dask.executor.clusters.description import Description
 from cascade_dask.executor.clusters.managed import ManagedCluster
 from cascade_dask.executor.scheduler import InProcessScheduler
+from cascade_dask.executor.transfers import TRANSFERS
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +83,7 @@ def job_options(description: Description, name: str) -> dict[str, Any]:
     # The worker must be the job's own process. A shell before it dies at SIGTERM, and leaves it out of SIGKILL's reach.
     options["python"] = f"exec env {given('python', shlex.quote(sys.executable))}"
     exports = [f"export {key}={value}" for key, value in ALLOCATOR.items()]
+    exports += [f"export {key}=${{{key}:-{value}}}" for key, value in TRANSFERS.items()]
     exports.append(f"export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_TRIM_THRESHOLD_={2**28}")
     return options | {"worker_extra_args": args, "job_script_prologue": exports + given("job_script_prologue", [])}
 
