@@ -32,7 +32,7 @@ def meets_the_others(block):
 
 def test_images_of_one_block_each_fill_all_slots(wide, tmp_path):
     state.barrier = threading.Barrier(SLOTS)
-    cascade = cd.Cascade([cd.Stage(meets_the_others, 0, 0.5, halo=0, align=1)])
+    cascade = cd.Cascade([cd.Stage(meets_the_others, 0, 0.25, halo=0, align=1)])
     found = cd.run_cohort(cascade, [np.eye(9) for _ in range(SLOTS)], tmp_path, client=wide, progress=False)
     assert [row["objects"] for row in found.rows] == [1] * SLOTS
 
@@ -52,7 +52,7 @@ def test_large_images_overlap_only_two_at_a_time(wide, tmp_path, monkeypatch):
     monkeypatch.setattr(schedule.ImageRuns, "run", counted)
     monkeypatch.setattr(schedule, "_BYTES_PER_SLOT", 100)
     state.barrier = threading.Barrier(2)
-    cascade = cd.Cascade([cd.Stage(meets_the_others, 0, 0.5, halo=0, align=1)])
+    cascade = cd.Cascade([cd.Stage(meets_the_others, 0, 0.25, halo=0, align=1)])
     assert cd.run_cohort(cascade, [np.eye(9) for _ in range(4)], tmp_path, client=wide, progress=False).count == 4
     assert max(most) == 2
 

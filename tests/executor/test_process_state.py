@@ -41,7 +41,7 @@ def held(block, name):
     return block
 
 def run(name, **options):
-    stage = cd.Stage(cd.detectors.Function(held, {"name": name}), 0, 0.5, halo=0, align=1)
+    stage = cd.Stage(cd.detectors.Function(held, {"name": name}), 0, 0.25, halo=0, align=1)
     cd.run(cd.Cascade([stage]), np.eye(9), name, progress=False, **options)
 
 pathlib.Path("imports may end").touch()
