@@ -1,145 +1,176 @@
-"""From blocks to sightings of boxes, which travel as runs do."""
+"""Detection for a scorer that gives boxes."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from cascade_dask.detectors.base import Patch
-from cascade_dask.detectors.boxes import BoxScorer, best_scores
-from cascade_dask.engine.detect import Detection
-from cascade_dask.engine.hints import Hints
+from cascade_dask.detectors.boxes import BoxScorer, best_scores, split_rows
+from cascade_dask.engine.detection import Detection, Found
 from cascade_dask.engine.reading import BlockInput, Slab
 from cascade_dask.engine.window import padded
-from cascade_dask.geometry import Box, Ints, Shape
-from cascade_dask.geometry.overlap import overlapping
+from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
-from cascade_dask.objects import Runs
-from cascade_dask.objects.sightings import Sightings, mean_within, rounded
+from cascade_dask.objects import BlockBoxes, Fragments
+from cascade_dask.objects.kinds.boxes import rounded
 
 MAX_WINDOW_VOXELS = 2**26
 """A block's window is widened, up to this, until it holds all of each box that meets the block."""
 
-_LEAST_GROWTH = 16
-_TESTED = 4
+_LEAST_WIDER_HALO = 16
+_BOXES_TESTED = 4
+"""How many of a block's largest boxes test the halo. Each costs a few calls of the detector."""
+_LEAST_MATCH = 0.5
+"""The intersection over union above which a tested box counts as found again."""
+
+
+class _Boxes(NamedTuple):
+    """Boxes in their level. A row of `corners` is the lower and then the upper corner, on all axes of the image."""
+
+    corners: Array
+    scores: Array
+
+    def take(self, rows: Any) -> _Boxes:
+        return _Boxes(self.corners[rows], self.scores[rows])
 
 
 class BoxDetection(Detection):
-    """In place of scores, a cut has rows of boxes in its level: the corners on all axes, then the score."""
-
-    def scores(self, groups: Iterable[Ints]) -> Iterator[tuple[Box, Array]]:
-        self.threshold, none = -math.inf, np.empty((0, 2 * len(self.plan.window.halo) + 1))
-        for cut, rows in self._scored(self._cuts(groups)):
-            yield cut.core, self._painted(cut, none if rows is None else rows)
-
-    def bounds(self, runs: Runs) -> tuple[Ints, Ints]:
-        extent = self.plan.stage.level.shape
-        return rounded(Sightings.of(runs, len(extent)).boxes, extent)
+    """A block's own part of an output is the boxes that meet it."""
 
     def needed_halo(self, block: int) -> tuple[Shape, float]:
         """A halo that shows a block's largest boxes even to a block that holds only their centre.
 
-        Also the best score among those that the stage's own halo loses so.
+        The second value is the best score among the boxes that the stage's own halo loses in that way.
         """
-        ndim = len(self.plan.window.halo)
-        seen = Sightings.of(self.runs([np.array([block])]), ndim)
-        boxes, first = np.unique(seen.boxes[~seen.cut], axis=0, return_index=True)
-        lo, hi = rounded(boxes, self.reader.grid.extent)
-        halos, lost = [self.plan.window.halo], 0.0
-        for row in np.argsort(-(hi - lo).max(axis=1), kind="stable")[:_TESTED]:
-            centre, halo = (lo[row] + hi[row]) // 2, self.plan.window.halo
-            # A box that is not shown with twice its length on each side is lost to something other than the halo.
-            longest = max(2 * int((hi[row] - lo[row]).max()), _LEAST_GROWTH)
-            while True:
-                cut = self._window(block, Box.between(centre, centre + 1), halo)
-                if cut is None or self._shows(cut, boxes[row]):
-                    halos.append(halo)
-                    break
-                if min(halo[-self.plan.window.ndim :]) >= longest:
-                    break
-                halo = self._wider(halo)
-            if halos[-1] == halo != self.plan.window.halo:
-                lost = max(lost, abs(float(seen.values[~seen.cut][first[row], 0])))
-        return max(halos), lost
+        own_halo = self.plan.window.halo
+        outputs = self._run(self._calls([np.array([block])]), self.plan.stage.threshold)
+        whole = [self._no_boxes]
+        for output in self._as_block_boxes([(call, boxes) for call, boxes in outputs if boxes is not None]):
+            whole.append(_Boxes(output.corners, output.scores).take(~output.is_cut))
+        corners, first = np.unique(np.concatenate([boxes.corners for boxes in whole]), axis=0, return_index=True)
+        scores = np.concatenate([boxes.scores for boxes in whole])[first]
+        lo, hi = rounded(corners, self.reader.grid.extent)
+        needed = own_halo
+        best_lost = 0.0
+        for row in np.argsort(-(hi - lo).max(axis=1), kind="stable")[:_BOXES_TESTED]:
+            halo = self._halo_that_shows(block, corners[row], Box.between(lo[row], hi[row]))
+            if halo is not None and halo != own_halo:
+                needed = max(needed, halo)
+                best_lost = max(best_lost, abs(float(scores[row])))
+        return needed, best_lost
 
-    def _shows(self, cut: BlockInput, box: Array) -> bool:
-        rows = self._alone(cut)
-        if rows is None:
+    def _halo_that_shows(self, block: int, corners: Array, voxels: Box) -> Shape | None:
+        """The first halo around a box's centre with which it is found, or None if it is lost to something else."""
+        centre = np.add(voxels.lo, voxels.hi) // 2
+        longest = max(2 * max(voxels.shape), _LEAST_WIDER_HALO)
+        halo = self.plan.window.halo
+        while True:
+            call = self._call_on(block, Box.between(centre, centre + 1), halo)
+            if call is None or self._shows(call, corners):
+                return halo
+            if min(halo[-self.plan.window.ndim :]) >= longest:
+                return None
+            halo = self._wider(halo)
+
+    def _shows(self, call: BlockInput, corners: Array) -> bool:
+        """Whether a call finds a box, or a cut one that would have its window widened."""
+        from cascade_dask.geometry.overlap import overlapping
+
+        boxes = self._run_alone(call, self.plan.stage.threshold)
+        if boxes is None:
             return False
-        return bool(self._is_cut(cut, rows).any() or len(overlapping(box[None], rows[:, :-1], 0.5)[0]))
+        matches, _, _ = overlapping(corners[None], boxes.corners, _LEAST_MATCH)
+        return len(matches) > 0 or bool(self._are_cut(call, boxes).any())
 
-    def _detect(self, patches: Iterable[Patch]) -> Iterator[Array]:
-        return cast(BoxScorer, self.scorer).boxes(patches, self._floor)
+    @property
+    def _no_boxes(self) -> _Boxes:
+        return _Boxes(np.empty((0, 2 * len(self.reader.grid.extent))), np.empty(0))
 
-    def _kept(self, cut: BlockInput, scores: Array | None) -> Array | None:
-        """The boxes that meet the block, in a fixed order. Of boxes with the same corners, the best."""
-        if scores is None or not len(scores):
+    def _outputs(self, patches: Iterable[Patch], floor: float) -> Iterator[Array]:
+        return cast(BoxScorer, self.scorer).boxes(patches, floor)
+
+    def _own_part(self, call: BlockInput, output: Array, threshold: float) -> _Boxes | None:
+        """The boxes come in a fixed order. Of those with the same corners, the best is kept."""
+        if not len(output):
             return None
-        ndim, extent, window = self.plan.window.ndim, self.reader.grid.extent, cut.patch.box
-        corners = np.empty((len(scores), 2, len(extent)))
-        corners[:] = window
-        corners[:, :, -ndim:] = scores[:, :-1].reshape(-1, 2, ndim) + window.lo[-ndim:]
+        boxes = self._meeting_core(call, output)
+        if self.plan.watched_stage is not None and len(boxes.scores):
+            self._note_near_misses(call, self._score_map(call, boxes), float(boxes.scores.max()))
+        boxes = boxes.take(boxes.scores > threshold)
+        if not len(boxes.scores):
+            return None
+        boxes = boxes.take(np.lexsort((-boxes.scores, *boxes.corners.T)))
+        return boxes.take(np.diff(boxes.corners, axis=0, prepend=-1).any(axis=1))
+
+    def _meeting_core(self, call: BlockInput, output: Array) -> _Boxes:
+        """The scorer's rows as boxes that are cut to the level, without those that miss the call's core."""
+        ndim, extent = self.plan.window.ndim, self.reader.grid.extent
+        own_lo, own_hi, scores = split_rows(output)
+        # On the axes that the detector does not see, a box is as thick as the call.
+        corners = np.empty((len(output), 2, len(extent)))
+        corners[:] = call.patch.box
+        corners[:, :, -ndim:] = np.stack([own_lo, own_hi], axis=1) + call.patch.box.lo[-ndim:]
         corners = np.clip(corners, 0, extent)
-        rows = np.c_[corners.reshape(len(scores), -1), scores[:, -1]]
-        lo, hi = rounded(rows[:, :-1], extent)
-        rows = rows[((lo < cut.core.hi) & (hi > cut.core.lo) & (corners[:, 0] < corners[:, 1])).all(axis=1)]
-        if self.plan.watched_stage is not None and len(rows):
-            hints = Hints.of_scores(self.plan, self._painted(cut, rows), cut.core, float(rows[:, -1].max()))
-            self.hints += [hints] if hints else []
-        rows = rows[rows[:, -1] > self.threshold]
-        rows = rows[np.lexsort((-rows[:, -1], *rows.T[:-1]))]
-        return rows[np.diff(rows[:, :-1], axis=0, prepend=-1).any(axis=1)] if len(rows) else None
+        lower, upper = corners.swapaxes(0, 1)
+        boxes = _Boxes(corners.reshape(len(output), -1), np.asarray(scores, np.float64))
+        lo, hi = rounded(boxes.corners, extent)
+        return boxes.take(((lo < call.core.hi) & (hi > call.core.lo) & (lower < upper)).all(axis=1))
 
-    def _encode(self, found: list[tuple[BlockInput, Array]], threshold: float) -> list[Runs]:
-        plan, runs, count = self.plan, [], 0
-        for cut, rows in found:
-            values = rows[:, -1:]
+    def _encode(self, found: list[Found]) -> list[Fragments]:
+        return self.kind.encode(self._as_block_boxes(found), self.plan.tiling)
+
+    def _as_block_boxes(self, found: list[Found]) -> Iterator[BlockBoxes]:
+        for call, boxes in found:
             # A gate's box need not be whole, since each block flags the part that it sees.
-            if not plan.is_gate:
-                cut, rows = self._whole(cut, rows)
-                values = np.c_[rows[:, -1], self._intensities(cut, rows)]
-            serial = np.arange(count, count := count + len(rows))
-            seen = Sightings(values, rows[:, :-1], np.full(len(rows), cut.block), serial, self._is_cut(cut, rows))
-            runs.append(seen.runs(plan.stage.raster, plan.tiling.groups))
-        return runs
+            if not self.plan.is_gate:
+                call, boxes = self._whole(call, boxes)
+            window = call.patch.box.intersect(call.slab.box)
+            intensities = None if self.plan.is_gate else self._intensities(call, window)
+            yield BlockBoxes(call.block, boxes.corners, boxes.scores, self._are_cut(call, boxes), window, intensities)
 
-    def _painted(self, cut: BlockInput, rows: Array) -> Array:
-        """The best score at each voxel of the block. Where there is no box, it does not pass the stage's threshold."""
-        lo, hi = (corner - cut.core.lo for corner in rounded(rows[:, :-1], self.reader.grid.extent))
-        return best_scores(np.c_[lo, hi, rows[:, -1]], cut.core.shape, min(2 * self.plan.stage.threshold, 0))
+    def _score_map(self, call: BlockInput, own_part: _Boxes | None) -> Array:
+        """The best score at each voxel. Where there is no box, it does not pass the stage's threshold."""
+        boxes = self._no_boxes if own_part is None else own_part
+        lo, hi = rounded(boxes.corners, self.reader.grid.extent)
+        rows = np.column_stack([lo - call.core.lo, hi - call.core.lo, boxes.scores])
+        return best_scores(rows, call.core.shape, min(2 * self.plan.stage.threshold, 0))
 
-    def _is_cut(self, cut: BlockInput, rows: Array) -> Array:
-        """Which boxes reach a side of the window that is not a side of the image."""
-        window, extent = cut.patch.box, self.reader.grid.extent
-        lo, hi = rounded(rows[:, :-1], extent)
+    def _are_cut(self, call: BlockInput, boxes: _Boxes) -> Array:
+        """Which boxes reach a side of the call's window that is not a side of the image."""
+        window, extent = call.patch.box, self.reader.grid.extent
+        lo, hi = rounded(boxes.corners, extent)
         reaches = ((lo <= window.lo) & np.greater(window.lo, 0)) | ((hi >= window.hi) & np.less(window.hi, extent))
         return np.asarray(reaches[:, -self.plan.window.ndim :].any(axis=1))
 
-    def _whole(self, cut: BlockInput, rows: Array) -> tuple[BlockInput, Array]:
+    def _whole(self, call: BlockInput, boxes: _Boxes) -> tuple[BlockInput, _Boxes]:
+        """The call and its boxes, after its halo has been widened until none is cut."""
         halo = self.plan.window.halo
-        while self._is_cut(cut, rows).any():
-            wider = self._window(cut.block, cut.core, halo := self._wider(halo))
+        while self._are_cut(call, boxes).any():
+            halo = self._wider(halo)
+            wider = self._call_on(call.block, call.core, halo)
             if wider is None:
                 raise self.bad_output(
-                    f"{self.reader.where(cut.block)}: a box is still cut by a window of shape {cut.patch.box.shape}, "
+                    f"{self.reader.where(call.block)}: a box is still cut by a window of shape {call.patch.box.shape}, "
                     f"and the limit is {MAX_WINDOW_VOXELS:.1e} voxels. Raise the threshold, use a coarser level, or "
                     "have the detector leave out boxes that large."
                 )
-            cut, found = wider, self._alone(wider)
-            rows = rows[:0] if found is None else found
-        return cut, rows
+            call = wider
+            found = self._run_alone(call, self.plan.stage.threshold)
+            boxes = self._no_boxes if found is None else found
+        return call, boxes
 
     def _wider(self, halo: Shape) -> Shape:
         ndim = self.plan.window.ndim
-        return halo[:-ndim] + tuple(max(2 * n, _LEAST_GROWTH) for n in halo[-ndim:])
+        return halo[:-ndim] + tuple(max(2 * length, _LEAST_WIDER_HALO) for length in halo[-ndim:])
 
-    def _window(self, block: int, core: Box, halo: Shape) -> BlockInput | None:
+    def _call_on(self, block: int, core: Box, halo: Shape) -> BlockInput | None:
         """`core`, which is one plane if the detector takes planes, read anew. None if that is past the limit."""
-        window, extent = dataclasses.replace(self.plan.window, halo=halo), self.reader.grid.extent
+        window = dataclasses.replace(self.plan.window, halo=halo)
+        extent = self.reader.grid.extent
         wanted = Box.between(*window.scored(np.array(core.lo), np.array(core.hi), extent))
         if wanted.size > max(MAX_WINDOW_VOXELS, 4 * core.size):
             return None
@@ -148,11 +179,9 @@ class BoxDetection(Detection):
         voxels = padded(slab.voxels, held, wanted).reshape(-1, *wanted.shape[-window.ndim :])
         return BlockInput(block, core, Patch(voxels, wanted, extent), (), slab)
 
-    def _intensities(self, cut: BlockInput, rows: Array) -> Array:
-        ndim, held = self.plan.window.ndim, cut.patch.box.intersect(cut.slab.box)
-        if self.plan.stage.channels == self.channels:
-            voxels = cut.slab.voxels[:, *held.within(cut.slab.box)]
+    def _intensities(self, call: BlockInput, window: Box) -> Array:
+        if self.plan.stage.channels == self._all_channels:
+            voxels = call.slab.voxels[:, *window.within(call.slab.box)]
         else:
-            voxels = self.reader.read(held, self.channels, cut.block)
-        lo, hi = ((corner - held.lo)[:, -ndim:] for corner in rounded(rows[:, :-1], self.reader.grid.extent))
-        return mean_within(voxels.reshape(-1, *held.shape[-ndim:]), lo, hi)
+            voxels = self.reader.read(window, self._all_channels, call.block)
+        return voxels.reshape(-1, *window.shape[-self.plan.window.ndim :])

@@ -7,7 +7,7 @@ import re
 import time
 import uuid
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,20 +19,24 @@ from cascade_dask.engine.read_log import ReadLog
 from cascade_dask.engine.run_pages import PageWriter, read_pages
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet, Tiling
-from cascade_dask.objects import Runs
+from cascade_dask.image import Array
+from cascade_dask.objects import Fragments
 from cascade_dask.results.claim import Claim
+from cascade_dask.results.summary import StageCounts
 from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder, to_json
 
 _RECORD = re.compile(r"[\w-]+\.\d{20}-[0-9a-f]{8}\.npz")
+_GATE_END = "end.npz"
 DAMAGE = (zipfile.BadZipFile, EOFError, ValueError)
 """What reading a file of arrays raises if it was cut short, as by a power cut."""
 
 
 class BlockDigest(NamedTuple):
-    """A finished block, with enough about it to tell whether it still comes out the same.
+    """Enough about a finished block to tell whether it still comes out the same.
 
-    `start` and `stop` are its longest run of foreground.
+    `voxels` is its amount of foreground, which for boxes is their number. `start` and `stop` are the raster keys of
+    its longest run.
     """
 
     block: int
@@ -44,22 +48,41 @@ class BlockDigest(NamedTuple):
 
 @dataclass(frozen=True)
 class ScanResult:
-    """All of a job's record but its runs, which never reach the driver.
+    """All of a task's record but its fragments, which never reach the driver.
 
-    `sizes` has a row of group, runs, and blocks with foreground, for each group that has any. `clock`
-    is how long the stage had run, over all attempts.
+    Attributes:
+        outcome: The blocks that it ran and reached.
+        sizes: A row for each group with foreground: its id, its fragments, and how many of its blocks have any.
+        hints: What its scores showed besides their foreground.
+        digest: That of its block with most foreground.
+        seconds: How long the task took.
+        clock: How long the stage had run by its end, over all attempts.
     """
 
     outcome: Outcome
     sizes: Ints
     hints: Hints
-    witness: BlockDigest | None
+    digest: BlockDigest | None
     seconds: float
     clock: float
 
+    # TRANSITIONAL
+    @property
+    def witness(self) -> BlockDigest | None:
+        return self.digest
+
+    # END
+
+
+class FinishedStage(NamedTuple):
+    """What a stage did, and a few of its blocks, by which a later attempt checks that its detector is the same."""
+
+    counts: StageCounts
+    digests: list[BlockDigest]
+
 
 class GateOutput(NamedTuple):
-    """What a gate leaves the next stage: its mask, the part of it to fill, and the near misses, nearest first.
+    """What a gate leaves the next stage: the blocks to run, those of them to fill, and the near misses, nearest first.
 
     `within` are the last stage's blocks under the masks that the cascade begins with, if it does.
     """
@@ -71,7 +94,7 @@ class GateOutput(NamedTuple):
 
 
 def record_name(label: str) -> str:
-    """Unique to one execution, since a task can run twice; names with one label sort by time."""
+    """A new record's name. It is unique to one execution, since a task can run twice, and sorts by time."""
     return f"{label}.{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.npz"
 
 
@@ -98,66 +121,89 @@ class Journal:
         return f"{self.name}/{name}"
 
     def records(self, label: str | None) -> list[str]:
-        """The records with one label, or all of them."""
-        found = (name for name in self.folder.names(self.path("scan")) if _RECORD.fullmatch(name))
-        return [name for name in found if label in (None, name.split(".")[0])]
+        """The names of the records with one label, or of all of them."""
+        found = [name for name in self.folder.names(self.path("scan")) if _RECORD.fullmatch(name)]
+        return found if label is None else [name for name in found if name.startswith(f"{label}.")]
 
     def all_records(self) -> list[str]:
         """The paths in the folder of the records of all parts of this journal."""
         parts = (self.part(name) for name in self.folder.names(self.name) if "." not in name)
         return [part.path(f"scan/{record}") for part in parts for record in part.records(None)]
 
-    def write_record(self, report: ScanResult, pages: PageWriter, reads: ReadLog) -> None:
-        outcome = report.outcome
-        notes = {"witness": report.witness, "seconds": report.seconds, "clock": report.clock}
-        arrays: dict[str, Any] = {
+    def write_record(self, result: ScanResult, pages: PageWriter, reads: ReadLog) -> None:
+        """Write a task's record, by which its blocks count as finished."""
+        outcome = result.outcome
+        arrays = {
             "ran": outcome.ran.packed(),
             "reached": outcome.reached.packed(),
             "seeds": outcome.seeds,
+            "sizes": result.sizes,
+            "notes": _json_array({"digest": result.digest, "seconds": result.seconds, "clock": result.clock}),
+            **result.hints._asdict(),
+            **pages.for_record(),
+            **reads.arrays(),
         }
-        arrays |= {"sizes": report.sizes, **report.hints._asdict(), "notes": np.array(to_json(notes).encode())}
-        self.folder.write_arrays(self.path(f"scan/{outcome.record}"), arrays | pages.for_record() | reads.arrays())
+        self.folder.write_arrays(self.path(f"scan/{outcome.record}"), arrays)
 
     def read_report(self, record: str, tiling: Tiling) -> ScanResult | None:
-        """None if the record was damaged, as by a power cut; its blocks then run again."""
+        """A record's result. That is None if it was damaged, as by a power cut, and its blocks then run again."""
         try:
             with self.folder.arrays(self.path(f"scan/{record}")) as file:
-                saved = dict(file)
+                saved = dict(file)  # Reading every array tests every checksum.
         except DAMAGE:
             return None
         notes = json.loads(saved["notes"].item())
         ran, reached = (BlockSet.unpacked(tiling, saved[key]) for key in ("ran", "reached"))
-        outcome = Outcome(record, ran, reached, saved["seeds"])
-        witness = notes["witness"] and BlockDigest(*notes["witness"])
         return ScanResult(
-            outcome,
-            saved["sizes"],
-            Hints(*(saved[key] for key in Hints._fields)),
-            witness,
-            notes["seconds"],
-            notes["clock"],
+            outcome=Outcome(record, ran, reached, saved["seeds"]),
+            sizes=saved["sizes"],
+            hints=Hints(*(saved[key] for key in Hints._fields)),
+            digest=None if notes["digest"] is None else BlockDigest(*notes["digest"]),
+            seconds=notes["seconds"],
+            clock=notes["clock"],
         )
 
-    def read_runs(self, records: Iterable[str], lo: Ints, hi: Ints) -> Iterable[Runs]:
-        """The pages of `records` that may have runs in any of the boxes from `lo` up to `hi`."""
+    def read_fragments(
+        self, fragment_type: type[Fragments], records: Iterable[str], lo: Ints, hi: Ints
+    ) -> Iterator[Fragments]:
+        """The pages of `records` that may have fragments in any of the boxes from `lo` up to `hi`."""
         for record in records:
             with self.folder.arrays(self.path(f"scan/{record}")) as file:
-                yield from read_pages(self.folder, self.path("pages"), file, lo, hi)
+                yield from read_pages(self.folder, self.path("pages"), file, fragment_type, lo, hi)
 
-    def write_end(self, notes: dict[str, Any], handover: GateOutput) -> None:
+    def write_gate_end(self, finished: FinishedStage, output: GateOutput) -> None:
         """Mark a gate as finished."""
-        masks: dict[str, Any] = {
-            "flagged": handover.flagged.packed(),
-            "filled": handover.filled.packed(),
-            "near": handover.near,
+        arrays: dict[str, Array] = {
+            "notes": _json_array(finished._asdict()),
+            "flagged": output.flagged.packed(),
+            "filled": output.filled.packed(),
+            "near": output.near,
         }
-        masks |= {} if handover.within is None else {"within": handover.within.packed()}
-        self.folder.write_arrays(self.path("end.npz"), {"notes": np.array(to_json(notes).encode()), **masks}, True)
+        if output.within is not None:
+            arrays["within"] = output.within.packed()
+        self.folder.write_arrays(self.path(_GATE_END), arrays, durable=True)
 
-    def read_end(self, tiling: Tiling, last: Tiling) -> tuple[dict[str, Any], GateOutput] | None:
-        if "end.npz" not in self.folder.names(self.name):
+    def read_gate_end(self, following: Tiling, last: Tiling) -> tuple[FinishedStage, GateOutput] | None:
+        """What a gate left, if it has finished. The tilings are those of the next stage and of the last."""
+        if _GATE_END not in self.folder.names(self.name):
             return None
-        with self.folder.arrays(self.path("end.npz")) as file:
-            flagged, filled = (BlockSet.unpacked(tiling, file[key]) for key in ("flagged", "filled"))
+        with self.folder.arrays(self.path(_GATE_END)) as file:
+            notes = json.loads(file["notes"].item())
+            finished = FinishedStage(notes["counts"], [BlockDigest(*digest) for digest in notes["digests"]])
+            flagged, filled = (BlockSet.unpacked(following, file[key]) for key in ("flagged", "filled"))
             within = BlockSet.unpacked(last, file["within"]) if "within" in file else None
-            return json.loads(file["notes"].item()), GateOutput(flagged, filled, file["near"], within)
+            return finished, GateOutput(flagged, filled, file["near"], within)
+
+    # TRANSITIONAL
+    def write_end(self, notes: dict[str, Any], output: GateOutput) -> None:
+        self.write_gate_end(FinishedStage(**notes), output)
+
+    def read_end(self, following: Tiling, last: Tiling) -> tuple[dict[str, Any], GateOutput] | None:
+        ended = self.read_gate_end(following, last)
+        return None if ended is None else (ended[0]._asdict(), ended[1])
+
+    # END
+
+
+def _json_array(value: dict[str, Any]) -> Array:
+    return np.array(to_json(value).encode())

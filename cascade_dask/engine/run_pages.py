@@ -1,6 +1,6 @@
-"""A job's runs in the journal, in pages, so that neither the job nor a reader must hold all of them.
+"""A task's fragments in the journal, in pages, so that neither the task nor a reader must hold all of them.
 
-The last page lies in the job's record. Sparse foreground fills no page, and so costs no further file.
+The last page lies in the task's record. Sparse foreground fills no page, and so costs no further file.
 """
 
 import uuid
@@ -12,72 +12,96 @@ import numpy as np
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.geometry import Ints
 from cascade_dask.image import Array
-from cascade_dask.objects import Runs
+from cascade_dask.objects import Fragments
 from cascade_dask.storage.folder import Folder
 
 PAGE_BYTES = 2**22
 
+_PREFIX = "fragments."
+
+
+def measured_channels(plan: StagePlan) -> int:
+    """How many channels a stage measures. A gate's intensities are never reported."""
+    return 0 if plan.is_gate else plan.image.channels
+
+
+def no_fragments(plan: StagePlan) -> Fragments:
+    """A stage's table of fragments, without rows."""
+    empty: Fragments = plan.stage.kind.empty(measured_channels(plan))
+    return empty
+
 
 class PageWriter:
-    """Takes a job's runs, and writes each full page under `path`."""
+    """Takes a task's fragments, and writes each full page under `path`."""
 
-    def __init__(self, folder: Folder, path: str, plan: StagePlan, columns: int) -> None:
-        self.folder, self.path, self.plan, self.columns = folder, path, plan, columns
+    def __init__(self, folder: Folder, path: str, plan: StagePlan) -> None:
+        self._folder = folder
+        self._path = path
+        self._plan = plan
         self._token = uuid.uuid4().hex  # Unique to one execution, since a task can run twice.
-        self._held: list[Runs] = []
+        self._empty = no_fragments(plan)
+        self._held: list[Fragments] = []
         self._held_bytes = 0
-        self._boxes: list[tuple[Ints, Ints]] = []
-        self._loads: Counter[int] = Counter()
+        self._page_boxes: list[tuple[Ints, Ints]] = []
+        self._rows_by_block: Counter[int] = Counter()
 
-    def record(self, parts: Iterable[Runs]) -> Iterator[Runs]:
-        """Take in `parts`, and give their runs back in a few batches, each of about a page at most."""
-        fresh: list[Runs] = []
+    def record(self, parts: Iterable[Fragments]) -> Iterator[Fragments]:
+        """Take in `parts`, and give their rows back in a few batches, each of about a page at most."""
+        batch: list[Fragments] = []
         for part in parts:
-            fresh.append(part)
+            batch.append(part)
             self._held_bytes += part.nbytes
             if self._held_bytes >= PAGE_BYTES:
-                yield self._hold(fresh)
-                fresh = []
+                yield self._hold(batch)
+                batch = []
                 self._write_page()
-        yield self._hold(fresh)
+        yield self._hold(batch)
 
     def sizes(self) -> Ints:
-        """A row of group, runs, and blocks with foreground, for each group that has any.
-
-        Where runs keep their values, each voxel counts as a run.
-        """
-        blocks = np.fromiter(self._loads, np.int64)
-        groups, member = np.unique(self.plan.tiling.split(blocks)[0], return_inverse=True)
-        runs = np.bincount(member, np.fromiter(self._loads.values(), np.int64)).astype(np.int64)
-        return np.stack([groups, runs, np.bincount(member)], axis=1)
+        """A row for each group with foreground: its id, its fragments' cost in rows, and how many blocks have any."""
+        blocks = np.fromiter(self._rows_by_block, np.int64)
+        group_of_block, _ = self._plan.tiling.split(blocks)
+        groups, member = np.unique(group_of_block, return_inverse=True)
+        rows = np.bincount(member, np.fromiter(self._rows_by_block.values(), np.int64)).astype(np.int64)
+        return np.stack([groups, rows, np.bincount(member)], axis=1)
 
     def for_record(self) -> dict[str, Array]:
         """The last page, and how to find the others."""
-        index = {"page_token": np.array(self._token), "page_boxes": np.array(self._boxes, np.int64)}
-        return index | Runs.join(self._held, self.columns)._asdict()
+        index = {"page_token": np.array(self._token), "page_boxes": np.array(self._page_boxes, np.int64)}
+        return index | self._joined(self._held).as_arrays(_PREFIX)
 
-    def _hold(self, parts: list[Runs]) -> Runs:
-        runs = Runs.join(parts, self.columns)
-        blocks, member = np.unique(self.plan.blocks_of(runs.start), return_inverse=True)
-        loads = np.bincount(member, runs.lengths if runs.values.size else None).astype(np.int64)
-        self._loads.update(dict(zip(blocks.tolist(), loads.tolist(), strict=True)))
-        self._held.append(runs)
-        return runs
+    def _joined(self, parts: list[Fragments]) -> Fragments:
+        return self._empty.join([self._empty, *parts])
+
+    def _hold(self, parts: list[Fragments]) -> Fragments:
+        fragments = self._joined(parts)
+        blocks, member = np.unique(self._plan.blocks_of(fragments.start), return_inverse=True)
+        rows = np.bincount(member, fragments.costs).astype(np.int64)
+        self._rows_by_block.update(dict(zip(blocks.tolist(), rows.tolist(), strict=True)))
+        self._held.append(fragments)
+        return fragments
 
     def _write_page(self) -> None:
-        runs = Runs.join(self._held, self.columns)
+        fragments = self._joined(self._held)
+        name = _page_name(self._path, self._token, len(self._page_boxes))
         # Durable, because resuming tests only the record for damage.
-        self.folder.write_arrays(f"{self.path}/{self._token}-{len(self._boxes)}.npz", runs._asdict(), durable=True)
-        lo, hi = self.plan.stage.raster.bounds(runs.start, runs.stop)
-        self._boxes.append((lo.min(axis=0), hi.max(axis=0)))
+        self._folder.write_arrays(name, fragments.as_arrays(_PREFIX), durable=True)
+        lo, hi = self._plan.stage.kind.bounds(fragments, self._plan.tiling)
+        self._page_boxes.append((lo.min(axis=0), hi.max(axis=0)))
         self._held = []
         self._held_bytes = 0
 
 
-def read_pages(folder: Folder, path: str, record: Mapping[str, Array], lo: Ints, hi: Ints) -> Iterator[Runs]:
-    """The pages of an open record that may have runs in any of the boxes from `lo` up to `hi`."""
+def read_pages(
+    folder: Folder, path: str, record: Mapping[str, Array], fragment_type: type[Fragments], lo: Ints, hi: Ints
+) -> Iterator[Fragments]:
+    """The pages of an open record that may have fragments in any of the boxes from `lo` up to `hi`."""
     for number, (page_lo, page_hi) in enumerate(record["page_boxes"]):
         if ((lo < page_hi) & (hi > page_lo)).all(axis=1).any():
-            with folder.arrays(f"{path}/{record['page_token'].item()}-{number}.npz") as page:
-                yield Runs(*(page[field] for field in Runs._fields))
-    yield Runs(*(record[field] for field in Runs._fields))
+            with folder.arrays(_page_name(path, record["page_token"].item(), number)) as page:
+                yield fragment_type.from_arrays(page, _PREFIX)
+    yield fragment_type.from_arrays(record, _PREFIX)
+
+
+def _page_name(path: str, token: str, number: int) -> str:
+    return f"{path}/{token}-{number}.npz"

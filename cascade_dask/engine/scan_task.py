@@ -1,13 +1,14 @@
-"""The task that runs a job's blocks, follows their objects, and writes one record."""
+"""The task that runs a batch of blocks, follows their objects, and writes one record."""
 
 from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterator
 
 import numpy as np
 
-from cascade_dask.engine.detect import detection_for
+from cascade_dask.engine.detect import Detection, detection_for
 from cascade_dask.engine.frontier import BlockBatch, Outcome, Visit
 from cascade_dask.engine.hints import Hints
 from cascade_dask.engine.journal import Journal, ScanResult, record_name
@@ -17,7 +18,7 @@ from cascade_dask.engine.run_pages import PageWriter
 from cascade_dask.engine.scorers import loaded_scorer
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet
-from cascade_dask.objects import Runs, components
+from cascade_dask.objects import Fragments, components
 
 _VISITED_VOXELS = 2**21
 """Visited blocks are labelled so many voxels at a time, which fits a worker whatever their foreground."""
@@ -32,76 +33,94 @@ def scan(
     budget_s: float,
     clock: float,
 ) -> ScanResult:
-    """Objects are followed within the job's groups for about `budget_s`; the driver gets what is left.
+    """Run a batch, and follow its objects within its groups for about `budget_s`. The driver gets what is left.
 
-    Those of the job's blocks that are in `filled` become foreground. `label` begins the record's name.
+    Those of the blocks that are in `filled` become foreground. `label` begins the record's name, and `clock` is how
+    long the stage has run.
     """
     tiling = plan.tiling
+    claimed = BlockSet(tiling, {part.group: part.claimed for part in batch.parts if part.claimed is not None})
+    blocks = BlockSet(tiling, {part.group: part.bits for part in batch.parts})
+    ran = BlockSet(tiling)
+    reached = _Reached(plan, batch.by_seeds)
+    pages = PageWriter(journal.folder, journal.path("pages"), plan)
     with loaded_scorer(plan.stage) as scorer:
         started = time.perf_counter()
         detection = detection_for(plan, scorer)
-        leads = _Leads(plan, batch.by_seeds)
-        claimed = BlockSet(tiling, {part.group: part.claimed for part in batch.parts if part.claimed is not None})
-        blocks = BlockSet(tiling, {part.group: part.bits for part in batch.parts})
-        ran = BlockSet(tiling)
-        pages = PageWriter(journal.folder, journal.path("pages"), plan, detection.columns)
         while blocks:
-            for part, find in ((blocks - filled, detection.parts), (blocks & filled, detection.filled)):
-                for runs in pages.record(find(tiling.ids(*item) for item in part.bits.items())):
-                    leads.follow(runs.start, runs.stop)
+            for fragments in pages.record(_detected(detection, blocks, filled)):
+                if plan.follows:
+                    reached.add(fragments.start, fragments["stop"])
             ran.add(blocks)
-            blocks = leads.reached.only(claimed.bits) - claimed - ran
+            blocks = reached.blocks.only(claimed.bits) - claimed - ran
             if time.perf_counter() - started > budget_s:
                 break
-        together = max(_VISITED_VOXELS // math.prod(tiling.blocks.cell), 1)
-        for first in range(0, len(batch.visits), together):
-            visits = batch.visits[first : first + together]
-            fresh = np.array([visit.block for visit in visits if visit.record is None], np.int64)
-            found = Runs.join(list(pages.record(detection.parts([fresh] if len(fresh) else []))), detection.columns)
-            ran.add(BlockSet.of(tiling, fresh))
-            leads.follow(*_seeded(plan, journal, visits, found))
-    outcome = Outcome(record_name(label), ran, leads.reached - ran - claimed, np.concatenate(leads.seeds))
+        visits_at_once = max(_VISITED_VOXELS // math.prod(tiling.blocks.cell), 1)
+        for first in range(0, len(batch.visits), visits_at_once):
+            visits = batch.visits[first : first + visits_at_once]
+            new_blocks = np.array([visit.block for visit in visits if visit.record is None], np.int64)
+            new_runs = list(pages.record(detection.parts([new_blocks] if len(new_blocks) else [])))
+            ran.add(BlockSet.of(tiling, new_blocks))
+            reached.add(*_connected_to_seeds(plan, journal, visits, new_runs))
+    outcome = Outcome(record_name(label), ran, reached.blocks - ran - claimed, np.concatenate(reached.seeds))
     seconds = time.perf_counter() - started
-    report = ScanResult(
-        outcome, pages.sizes(), Hints.join(detection.hints), detection.witness, seconds, clock + seconds
-    )
+    result = ScanResult(outcome, pages.sizes(), Hints.join(detection.hints), detection.digest, seconds, clock + seconds)
     if ran:
-        journal.write_record(report, pages, ReadLog.of(plan.stage, detection.reader.source.reads))
-    return report
+        journal.write_record(result, pages, ReadLog.of(plan.stage, detection.reader.source.reads))
+    return result
 
 
-class _Leads:
-    """Where objects go on: blocks of the region to run, and seeds in blocks outside it, or `by_seeds` in any."""
+def _detected(detection: Detection, blocks: BlockSet, filled: BlockSet) -> Iterator[Fragments]:
+    for some, find in ((blocks - filled, detection.parts), (blocks & filled, detection.filled)):
+        if some:
+            yield from find(blocks.tiling.ids(group, bits) for group, bits in some.bits.items())
+
+
+class _Reached:
+    """Where a task's objects go on.
+
+    Attributes:
+        blocks: The blocks of the region that they touch, all of whose objects are followed in turn.
+        seeds: Rows of a block, and the start and stop of a run that touches it. These are for the blocks outside the
+            region, or with `by_seeds`, for all blocks.
+    """
 
     def __init__(self, plan: StagePlan, by_seeds: bool) -> None:
-        self.plan = plan
-        self.by_seeds = by_seeds
-        self.reached = BlockSet(plan.tiling)
+        self._plan = plan
+        self._by_seeds = by_seeds
+        self.blocks = BlockSet(plan.tiling)
         self.seeds = [np.empty((0, 3), np.int64)]
 
-    def follow(self, start: Ints, stop: Ints) -> None:
-        if self.plan.follows and len(start):
-            grid = self.plan.tiling.blocks
-            run, block = self.plan.stage.raster.reached(start, stop, grid)
-            home = np.zeros(len(block), bool) if self.by_seeds else self.plan.region_blocks.holds(grid.indices(block))
-            self.reached.add(BlockSet.of(self.plan.tiling, np.unique(block[home])))
-            self.seeds.append(np.stack([block, start[run], stop[run]], axis=1)[~home])
+    def add(self, start: Ints, stop: Ints) -> None:
+        """Note the blocks that these runs touch."""
+        if not len(start):
+            return
+        grid = self._plan.tiling.blocks
+        run, block = self._plan.stage.raster.reached(start, stop, grid)
+        if self._by_seeds:
+            is_seeded = np.ones(len(block), bool)
+        else:
+            is_seeded = ~self._plan.region_blocks.holds(grid.indices(block))
+        self.blocks.add(BlockSet.of(self._plan.tiling, np.unique(block[~is_seeded])))
+        self.seeds.append(np.stack([block, start[run], stop[run]], axis=1)[is_seeded])
 
 
-def _seeded(plan: StagePlan, journal: Journal, visits: list[Visit], fresh: Runs) -> tuple[Ints, Ints]:
-    """The runs of visited blocks that are connected to their seeds.
+def _connected_to_seeds(
+    plan: StagePlan, journal: Journal, visits: list[Visit], new_runs: list[Fragments]
+) -> tuple[Ints, Ints]:
+    """The start and stop of the runs of visited blocks that are connected to their seeds.
 
-    Following all of them instead would spread from a small region across any crowded image.
+    Following all of them instead would spread from a small region across any crowded image. Seeds have no label, so
+    labels are not compared here: that can follow more than is needed, but never less.
     """
     blocks = [visit.block for visit in visits]
     records = {visit.record for visit in visits if visit.record}
-    earlier = journal.read_runs(records, *plan.tiling.blocks.bounds(np.array(blocks)))
-    own = Runs.join(
-        [fresh, *(runs.take(np.isin(plan.blocks_of(runs.start), blocks)) for runs in earlier)], fresh.sums.shape[1]
-    )
-    seeds = np.concatenate([visit.seeds for visit in visits])
-    start, first = np.unique(np.concatenate([own.start, seeds[:, 0]]), return_index=True)
-    stop = np.concatenate([own.stop, seeds[:, 1]])[first]
-    labels = components(len(start), *plan.stage.raster.touching(start, stop))
-    wanted = np.isin(labels, labels[np.isin(start, seeds[:, 0])]) & (first < len(own.start))
-    return start[wanted], stop[wanted]
+    pages = journal.read_fragments(plan.stage.kind.fragment_type, records, *plan.tiling.blocks.bounds(np.array(blocks)))
+    runs = [*new_runs, *(page.take(np.isin(plan.blocks_of(page.start), blocks)) for page in pages)]
+    seed_start, seed_stop = np.concatenate([visit.seeds for visit in visits]).T
+    start, first = np.unique(np.concatenate([*(part.start for part in runs), seed_start]), return_index=True)
+    stop = np.concatenate([*(part["stop"] for part in runs), seed_stop])[first]
+    component = components(len(start), *plan.stage.raster.touching(start, stop))
+    is_in_visited_block = first < sum(map(len, runs))
+    is_connected = np.isin(component, component[np.isin(start, seed_start)]) & is_in_visited_block
+    return start[is_connected], stop[is_connected]

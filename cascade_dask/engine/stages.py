@@ -1,6 +1,7 @@
 """A stage's settings, checked against an image and counted in its voxels."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +11,23 @@ from cascade_dask.detectors import Detector
 from cascade_dask.errors import InputError, in_stage
 from cascade_dask.geometry import Level, Shape
 from cascade_dask.image import Image, Source
-from cascade_dask.objects import Raster
+from cascade_dask.objects import ComponentKind, ObjectKind, Raster
+from cascade_dask.objects.kinds.boxes import BoxKind
+from cascade_dask.objects.kinds.instances import InstanceKind
+from cascade_dask.objects.kinds.split import SplitKind
 from cascade_dask.objects.raster import MAX_VOXELS
 
-# A level named by its voxel size may be this much coarser or finer than asked: scanners write 0.503 for 0.5.
 NEAR = 1.15
-_SAME_BOX = 0.5
+"""A level named by its voxel size may be this much coarser or finer than asked: scanners write 0.503 for 0.5."""
+
 _LEAST_DIAMETER = 2
+_ROUNDING = 1e-9
+"""A size in voxels that is this little above a whole number is that number."""
+_KINDS: dict[str, type[ObjectKind[Any, Any]]] = {
+    "components": ComponentKind,
+    "instances": InstanceKind,
+    "boxes": BoxKind,
+}
 
 
 @dataclass(frozen=True)
@@ -25,9 +36,8 @@ class ResolvedStage:
 
     Tuples have an entry for each axis of the image. None is what the user left to be found.
 
-    `split` is the objects' diameter, and 0 on axes that they do not extend along. `same_box` is given for a stage
-    of boxes: two blocks' boxes can be one object if their intersection over union is above it. With a `step`, the
-    stage's `level` is computed from level `level_index` by shrinking it that much.
+    `split` is the objects' diameter, and 0 on axes that they do not extend along. With a `step`, the stage's `level`
+    is computed from level `level_index` by shrinking it that much.
     """
 
     index: int
@@ -46,7 +56,6 @@ class ResolvedStage:
     halo: Shape | None
     align: Shape | None
     split: tuple[float, ...] | None = None
-    same_box: float | None = None
     step: tuple[float, ...] | None = None
 
     @property
@@ -59,82 +68,137 @@ class ResolvedStage:
         return self.image.source(self.level_index, self.downsample, self.step)
 
     @property
+    def kind(self) -> ObjectKind[Any, Any]:
+        """The kind of object that the stage makes.
+
+        It is made on each use, so that a user's own class reaches the workers with the detector and not in each task.
+        """
+        kind = _declared_kind(self.detector)(self.raster, self.detector)
+        if self.split is None:
+            return kind
+        assert isinstance(kind, ComponentKind)
+        return SplitKind(self.raster, self.detector, kind, self.split)
+
+    # TRANSITIONAL
+    @property
     def finds_boxes(self) -> bool:
-        return self.same_box is not None
+        return self.detector.finds_boxes
+
+    # END
 
 
 def resolve_stages(cascade: Cascade, image: Image) -> list[ResolvedStage]:
+    """The cascade's stages on `image`. Raises InputError if one does not suit it."""
     spatial = image.spatial_axes
-    if math.prod(n + 1 for n in image.levels[0].shape) > MAX_VOXELS:
+    if math.prod(length + 1 for length in image.levels[0].shape) > MAX_VOXELS:
         raise InputError(f"the image has shape {image.levels[0].shape}, past the limit of {MAX_VOXELS:.0e} voxels")
-    if (cascade.connectivity or 0) > len(spatial):
+    if cascade.connectivity is not None and cascade.connectivity > len(spatial):
         raise InputError(f"connectivity is {cascade.connectivity}, but must be from 1 to {len(spatial)} for this image")
-    joined = len(spatial) - (cascade.per_plane and "z" in spatial[:-1])
-    bound: list[ResolvedStage] = []
-    for index, stage in enumerate(cascade.stages):
+    joined = len(spatial)
+    if cascade.per_plane and "z" in spatial[:-1]:
+        joined -= 1
+    connectivity = joined if cascade.connectivity is None else cascade.connectivity
+    stages: list[ResolvedStage] = []
+    for index, settings in enumerate(cascade.stages):
         with in_stage(index):
-            bound.append(_bind(index, stage, image, joined, cascade.connectivity or joined))
-            if index and cascade.stages[index - 1].model.reads_voxels and _rank(bound[-1]) > _rank(bound[-2]):
+            stage = _resolve(index, settings, image, joined, connectivity)
+            if stages and stages[-1].detector.reads_voxels and _coarseness(stage) > _coarseness(stages[-1]):
                 raise InputError(
-                    f"level {stage.level!r} is coarser than the stage before it, at level "
-                    f"{cascade.stages[index - 1].level!r}. List the stages from coarse to fine."
+                    f"level {settings.level!r} is coarser than the stage before it, at level "
+                    f"{stages[-1].settings.level!r}. List the stages from coarse to fine."
                 )
-    return bound
+            stages.append(stage)
+    return stages
 
 
-def _rank(stage: ResolvedStage) -> tuple[int, float]:
+def _coarseness(stage: ResolvedStage) -> tuple[int, float]:
     return stage.level_index, stage.level.factors[-1]
 
 
-def _bind(index: int, stage: Stage, image: Image, joined: int, connectivity: int) -> ResolvedStage:
-    number = _level_index(stage.level, image)
-    step = _step(stage.level, image, number) if stage.model.reads_voxels else None
-    level, same_box = image.level(number, step), None
-    if stage.model.finds_boxes:
-        ndim = min(getattr(stage.model, "ndim", None) or 3, len(image.spatial_axes))
-        if ndim > joined:
-            raise InputError("per_plane is set, but the detector's boxes span planes. Give it ndim = 2.")
-        suppress = getattr(stage.model, "suppress", None)
-        joined, same_box = ndim, _SAME_BOX if suppress is None else min(suppress, _SAME_BOX)
-    margins = validation.per_axis("margin", 1 if stage.margin is None else stage.margin, image.axes, 0)
-    voxel = level.voxel_size or (None,) * len(image.axes)
-    margin = [math.ceil(units.in_voxels("margin", m, um) - 1e-9) for m, um in zip(margins, voxel, strict=True)]
-
-    def sizes(key: str, time: int) -> Shape | None:
-        value = getattr(stage, key)
-        found = None if value is None else validation.per_axis(key, value, image.axes, time)
-        if found and image.axes[0] == "t" and found[0] != time:
-            raise InputError(f"{key} is {found[0]} along t, but must be {time}: detectors see one time point")
-        return found
-
+def _resolve(index: int, stage: Stage, image: Image, joined: int, connectivity: int) -> ResolvedStage:
+    detector = stage.model
+    _check_kind(stage)
+    level_index = _level_index(stage.level, image)
+    step = _step(stage.level, image, level_index) if detector.reads_voxels else None
+    level = image.level(level_index, step)
+    if detector.finds_boxes:
+        joined = _box_axes(detector, image, joined)
     return ResolvedStage(
-        index,
-        stage,
-        image,
-        number,
-        level,
-        image.channel_indices(stage.channel),
-        stage.threshold,
-        stage.accept,
-        _min_size(stage.min_size, level, joined),
-        tuple(map(min, margin, level.shape)),
-        stage.downsample,
-        Raster(level.shape, joined, connectivity),
-        sizes("block", 1),
-        sizes("halo", 0),
-        sizes("align", 1),
-        None if stage.split is None else _diameter(stage.split, image, level, joined),
-        same_box,
-        step,
+        index=index,
+        settings=stage,
+        image=image,
+        level_index=level_index,
+        level=level,
+        margin=_margin(stage.margin, image, level),
+        channels=image.channel_indices(stage.channel),
+        threshold=stage.threshold,
+        accept=stage.accept,
+        min_size=_min_size(stage.min_size, level, joined),
+        downsample=stage.downsample,
+        raster=Raster(level.shape, joined, connectivity),
+        block=_lengths("block", stage.block, image, along_t=1),
+        halo=_lengths("halo", stage.halo, image, along_t=0),
+        align=_lengths("align", stage.align, image, along_t=1),
+        split=None if stage.split is None else _diameter(stage.split, image, level, joined),
+        step=step,
     )
+
+
+def _declared_kind(detector: Detector) -> type[ObjectKind[Any, Any]]:
+    declared = detector.object_kind
+    kind = _KINDS.get(declared) if isinstance(declared, str) else declared
+    if not (isinstance(kind, type) and issubclass(kind, ObjectKind)):
+        raise InputError(
+            f"the detector's object_kind is {declared!r}, but must be one of {', '.join(_KINDS)}, or a subclass of "
+            "cascade_dask.objects.ObjectKind"
+        )
+    return kind
+
+
+def _check_kind(stage: Stage) -> None:
+    kind = _declared_kind(stage.model)
+    if kind.takes_boxes != stage.model.finds_boxes:
+        takes, gives = ("boxes", "scores") if kind.takes_boxes else ("scores", "boxes")
+        raise InputError(f"the detector gives {gives}, but its object_kind, {kind.__name__}, takes {takes}")
+    if stage.split is not None and not issubclass(kind, ComponentKind):
+        raise InputError(f"split divides components, but the detector's objects are {kind.__name__}. Leave split out.")
+
+
+def _box_axes(detector: Detector, image: Image, joined: int) -> int:
+    """How many axes a detector's boxes span."""
+    ndim = len(image.spatial_axes)
+    if detector.box_ndim is not None:
+        ndim = min(ndim, detector.box_ndim)
+    if ndim > joined:
+        raise InputError("per_plane is set, but the detector's boxes span planes. Give it ndim = 2.")
+    return ndim
+
+
+def _in_voxels(key: str, sizes: Any, image: Image, level: Level, axes: Iterable[int]) -> dict[int, float]:
+    """A setting that gives a size for each axis, in voxels or in units of length, as voxels along some `axes`."""
+    per_axis = validation.per_axis(key, sizes, image.axes, 0)
+    voxel_size = (None,) * len(image.axes) if level.voxel_size is None else level.voxel_size
+    return {axis: float(units.in_voxels(key, per_axis[axis], voxel_size[axis])) for axis in axes}
+
+
+def _margin(margin: Any, image: Image, level: Level) -> Shape:
+    voxels = _in_voxels("margin", 1 if margin is None else margin, image, level, range(len(image.axes)))
+    return tuple(min(math.ceil(voxels[axis] - _ROUNDING), length) for axis, length in enumerate(level.shape))
+
+
+def _lengths(key: str, value: Any, image: Image, along_t: int) -> Shape | None:
+    if value is None:
+        return None
+    lengths = validation.per_axis(key, value, image.axes, along_t)
+    if image.axes[0] == "t" and lengths[0] != along_t:
+        raise InputError(f"{key} is {lengths[0]} along t, but must be {along_t}: detectors see one time point")
+    return lengths
 
 
 def _diameter(split: Any, image: Image, level: Level, joined: int) -> tuple[float, ...]:
-    given = zip(validation.per_axis("split", split, image.axes, 0), level.voxel_size or [None] * 4, strict=False)
-    diameter = tuple(
-        float(units.in_voxels("split", *pair)) if axis >= len(image.axes) - joined and level.shape[axis] > 1 else 0.0
-        for axis, pair in enumerate(given)
-    )
+    axes = range(len(image.axes))
+    voxels = _in_voxels("split", split, image, level, [axis for axis in axes[-joined:] if level.shape[axis] > 1])
+    diameter = tuple(voxels.get(axis, 0.0) for axis in axes)
     if max(diameter) < _LEAST_DIAMETER:
         raise InputError(
             f"split is {max(diameter):.3g} voxels, but must be an object's typical diameter, at least {_LEAST_DIAMETER}"
@@ -143,7 +207,7 @@ def _diameter(split: Any, image: Image, level: Level, joined: int) -> tuple[floa
 
 
 def _level_index(level: int | str, image: Image) -> int:
-    """The coarsest level whose pixels are no larger than a size."""
+    """The index of a level. One that is named by a size is the coarsest whose pixels are no larger than that."""
     if not isinstance(level, str):
         return level
     wanted = units.length_um("level", level)
@@ -171,12 +235,15 @@ def _step(level: int | str, image: Image, index: int) -> tuple[float, ...] | Non
     for name, size, length in zip(image.axes, finer.voxel_size, finer.shape, strict=True):
         if name == "t" or length == 1:
             step.append(1.0)
+        elif name == "z":
+            step.append(float(max(round(wanted / size), 1)))
         else:
-            step.append(float(max(round(wanted / size), 1) if name == "z" else across))
+            step.append(float(across))
     return tuple(step)
 
 
 def _min_size(size: int | str, level: Level, joined: int) -> int:
+    """A size in voxels, of objects that extend along `joined` axes."""
     if not isinstance(size, str):
         return size
     value, power = units.quantity("min_size", size)
@@ -186,4 +253,4 @@ def _min_size(size: int | str, level: Level, joined: int) -> int:
         raise InputError(
             f"min_size is {size!r}, but objects here have {joined} axes: use um{joined if joined > 1 else ''}"
         )
-    return math.ceil(value / math.prod(level.voxel_size[-joined:]) - 1e-9)
+    return math.ceil(value / math.prod(level.voxel_size[-joined:]) - _ROUNDING)

@@ -1,69 +1,95 @@
-"""Measurements of parts of objects, which add up to those of whole ones."""
+"""Measurements of parts of objects, which fold into those of whole ones."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cascade_dask.geometry import Ints
-from cascade_dask.objects.raster import Raster
-from cascade_dask.objects.runs import Runs
+from cascade_dask.image import Array
+from cascade_dask.objects.columns import Table
+from cascade_dask.objects.measures import ANY, MAX, MIN, SUM, Measure
+
+IS_CUT = "is_cut"
+"""It may go on where the stage has not looked, so it is kept however small it seems."""
+IS_WANTED = "is_wanted"
+"""It touches the region and the masks. Where there is this column, other objects are dropped."""
+IS_DUPLICATE = "is_duplicate"
+"""Another block reports the same object, so this one is dropped."""
+IS_REPORTED = "is_reported"
+"""The run that is being audited has it already, so the audit drops it."""
+FLAGS = (IS_CUT, IS_WANTED, IS_DUPLICATE, IS_REPORTED)
+
+_FOLDS = {"key": MIN, "voxels": SUM, "moments": SUM, "lo": MIN, "hi": MAX} | dict.fromkeys(FLAGS, ANY)
 
 
-class Pieces(NamedTuple):
-    """A row a piece, in voxels of its level.
+class Pieces(Table):
+    """Parts of objects, or whole ones, a row each and in voxels of their level.
 
-    `key` is that of its first voxel. `sums` are as in `Runs`, and `moments` are the sums of its coordinates.
-    `lo` and `hi` are its box. A mark on any part of an object is a mark on the whole.
+    `key` is the raster key of the first voxel, `moments` are the sums of the voxels' coordinates, and `lo` and `hi`
+    are the bounding box. There is a column for each measure, and for those of `FLAGS` that the stage needs. A flag on
+    any part of an object is a flag on the whole.
     """
 
-    key: Ints
-    voxels: Ints
-    sums: NDArray[np.float64]
-    moments: NDArray[np.float64]
-    lo: Ints
-    hi: Ints
-    marked: NDArray[np.bool_]
-
     @classmethod
-    def of(cls, runs: Runs, raster: Raster) -> Pieces:
-        lo, hi = raster.bounds(runs.start, runs.stop)
-        voxels = runs.stop - runs.start
+    def of_boxes(cls, key: Ints, lo: Ints, hi: Ints, voxels: Ints, measured: Mapping[str, Array]) -> Pieces:
+        """Pieces that each have so many `voxels`, centred in the box from `lo` up to `hi`."""
         moments = (lo + hi - 1) * (voxels[:, None] / 2)
-        return cls(runs.start, voxels, runs.sums, moments, lo, hi, np.zeros(len(voxels), bool))
+        return cls({"key": key, "voxels": voxels, "moments": moments, "lo": lo, "hi": hi, **measured})
 
     @classmethod
-    def join(cls, parts: Sequence[Pieces]) -> Pieces:
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+    def empty(cls, ndim: int, measured: Mapping[str, Array]) -> Pieces:
+        none = np.empty(0, np.int64)
+        corners = np.empty((0, ndim), np.int64)
+        return cls.of_boxes(none, corners, corners, none, measured)
 
-    @classmethod
-    def unpacked(cls, rows: NDArray[Any]) -> Pieces:
-        return cls(*(rows[field] for field in cls._fields))
+    @property
+    def key(self) -> Ints:
+        return self["key"]
 
-    def packed(self) -> NDArray[Any]:
-        """As one structured array."""
-        fields = self._asdict().items()
-        rows = np.empty(len(self.key), np.dtype([(name, c.dtype, c.shape[1:]) for name, c in fields], align=True))
-        for name, column in fields:
-            rows[name] = column
-        return rows
+    @property
+    def voxels(self) -> Ints:
+        return self["voxels"]
 
-    def take(self, which: Any) -> Pieces:
-        return Pieces(*(column[which] for column in self))
+    @property
+    def moments(self) -> Array:
+        return self["moments"]
 
-    def order(self) -> Ints:
-        """Raster order. Only boxes can share a first voxel, and then their last voxel and their score decide."""
+    @property
+    def lo(self) -> Ints:
+        return self["lo"]
+
+    @property
+    def hi(self) -> Ints:
+        return self["hi"]
+
+    def flagged(self, flag: str, values: Array) -> Pieces:
+        """These pieces, with a column for one of `FLAGS`."""
+        return self.with_columns(**{flag: values})
+
+    def combine(self, owners: Ints, measures: Iterable[Measure]) -> Pieces:
+        """One row for each owner, folded from its pieces in their order. Every owner from 0 up must have one."""
+        folds = _FOLDS | {measure.name: measure.fold for measure in measures}
+        order = np.argsort(owners, kind="stable")
+        firsts = np.flatnonzero(np.diff(owners[order], prepend=-1))
+        return Pieces({name: folds[name].reduceat(column[order], firsts) for name, column in self.columns.items()})
+
+    def are_kept(self, min_size: int) -> Array:
+        """Which of these whole objects the stage keeps."""
+        kept = self.voxels >= min_size
+        if IS_CUT in self:
+            kept |= self[IS_CUT]
+        if IS_WANTED in self:
+            kept &= self[IS_WANTED]
+        for flag in (IS_DUPLICATE, IS_REPORTED):
+            if flag in self:
+                kept &= ~self[flag]
+        return kept
+
+    def raster_order(self) -> Ints:
+        """The rows by their first voxel. Objects that overlap can share it: then the last voxel and score decide."""
         order = np.argsort(self.key)
         if np.diff(self.key[order]).all():
             return order
-        return np.lexsort((self.sums[:, 0], *self.hi.T[::-1], self.key))
-
-    def combine(self, labels: Ints) -> Pieces:
-        """One row for each label, in order. Every label from 0 to the greatest must occur."""
-        order = np.argsort(labels, kind="stable")
-        firsts = np.flatnonzero(np.diff(labels[order], prepend=-1))
-        folds = (np.minimum, np.add, np.add, np.add, np.minimum, np.maximum, np.logical_or)
-        return Pieces(*(fold.reduceat(column[order], firsts) for fold, column in zip(folds, self, strict=True)))
+        return np.lexsort((self["score"], *self.hi.T[::-1], self.key))

@@ -8,7 +8,7 @@ from skimage.measure import label
 import cascade_dask as cd
 from cascade_dask.detectors import Intensity
 from cascade_dask.engine import run_pages
-from cascade_dask.engine.merge import files, joining, numbering, tree
+from cascade_dask.engine.merge import files, tree
 from cascade_dask.objects import runs
 
 SHAPE = (13, 22, 27)
@@ -27,9 +27,8 @@ def little_memory(monkeypatch):
     monkeypatch.setattr(tree, "LEAF_RUNS", 700)
     monkeypatch.setattr(tree, "FAN_IN", 3)
     monkeypatch.setattr(tree, "PART_ROWS", 2**9)
-    monkeypatch.setattr(joining, "SAMPLE_EVERY", 2**5)
-    for module in (files, numbering, joining):
-        monkeypatch.setattr(module, "PAGE_ROWS", 50)
+    monkeypatch.setattr(files, "SAMPLE_EVERY", 2**5)
+    monkeypatch.setattr(files, "PAGE_ROWS", 50)
 
 
 @pytest.mark.parametrize(

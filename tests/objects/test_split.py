@@ -13,9 +13,10 @@ import cascade_dask as cd
 from cascade_dask.detectors import Blob, Boxes, Intensity
 from cascade_dask.engine.merge import splitting, tree
 from cascade_dask.errors import InputError
-from cascade_dask.objects import Raster, split
-from cascade_dask.objects.peaks import lone_peaks
-from cascade_dask.objects.solid import Solid, distance
+from cascade_dask.objects import Raster
+from cascade_dask.objects.watershed import splitter
+from cascade_dask.objects.watershed.peaks import lone_peaks
+from cascade_dask.objects.watershed.solid import Solid, distance
 
 
 def somas(shape, centres, radii):
@@ -173,7 +174,7 @@ def test_lone_peaks_are_those_that_survive_a_reconstruction(shape):
     depth = np.pad(blobs(shape, sigma=1.2) // 20, 1).astype(np.uint16)
     solid, raster = solid_of(depth > 0)
     tops = ndimage.label(local_maxima(reconstruction(0.92 * depth, depth)), np.ones((3,) * depth.ndim))
-    found = lone_peaks(solid, depth[depth > 0], split._neighbour_rows(raster), 0.5, 0.92)
+    found = lone_peaks(solid, depth[depth > 0], splitter._neighbour_rows(raster), 0.5, 0.92)
     assert sorted(tops[0][depth > 0][found]) == list(range(1, tops[1] + 1))
 
 

@@ -1,195 +1,192 @@
-"""The tasks that merge a stage's runs into objects, on the way up the tree.
+"""The tasks that merge a stage's fragments into objects, on the way up the tree.
 
-A node closes the objects that end within it, and passes up only the pieces that reach another leaf.
+A node closes the objects that end within it, and passes up only its open pieces and its border. A border has a row
+for each fragment that reaches a leaf outside the node. Besides the fragment's own columns, a row has its open
+`piece`, and the `low_leaf` and `high_leaf` between which all the leaves that it reaches lie.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
-from cascade_dask.engine.detect import score_columns
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.merge.files import PAGE_ROWS, Merge, Node, paged
+from cascade_dask.engine.merge.files import Merge, Node, NodeResult
 from cascade_dask.engine.merge.leaves import NO_LEAF, LeafInput
 from cascade_dask.engine.restriction import wanted
+from cascade_dask.engine.run_pages import no_fragments
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.image import Array
-from cascade_dask.objects import Pieces, Raster, Runs, components
+from cascade_dask.objects import Fragments, Pieces, components
+from cascade_dask.objects.columns import Table
+from cascade_dask.objects.pieces import IS_CUT, IS_REPORTED, IS_WANTED
+from cascade_dask.objects.raster import equal_pairs
 
-SAMPLE_EVERY = 2**10
+# TRANSITIONAL
+SAMPLE_EVERY = 0
+# END
+GEOMETRY = "geometry."
+"""The prefix, in a leaf's file, of its fragments without their measures."""
 
-
-class Closed(NamedTuple):
-    """The objects that a node closed and kept: their number, and a regular sample of their keys with the last.
-
-    `border_rows` counts what it passes up, and `touches` are the other leaves that a leaf's runs reach.
-    """
-
-    objects: int
-    keys: Ints
-    border_rows: int = 0
-    touches: tuple[int, ...] = ()
-
-
-class _Border(NamedTuple):
-    """Runs with their piece, and the lowest and highest leaf that each touches.
-
-    Rows can be named instead, and then those with the same `start` and `stop` join. A box is named by the block and
-    the serial of its sighting, and a contact by the two pieces that touch.
-    """
-
-    start: Ints
-    stop: Ints
-    piece: Ints
-    low: Ints
-    high: Ints
-
-    @classmethod
-    def of(cls, merge: Merge, node: Node) -> _Border:
-        return cls(*merge.load(node.name, *(f"border.{field}" for field in cls._fields)))
-
-    @classmethod
-    def join(cls, parts: list[_Border]) -> _Border:
-        """All of `parts`, in the order of `start`."""
-        border = cls(*map(np.concatenate, zip(*parts, strict=True)))
-        return border.take(np.argsort(border.start, kind="stable"))
-
-    def take(self, which: Array) -> _Border:
-        return _Border(*(column[which] for column in self))
-
-    def facing(self, leaf: Node) -> _Border:
-        return self.take((self.low <= leaf.first) & (leaf.first <= self.high))
+_BORDER = "border."
+_PIECE_BITS = 32
+"""Two numbers of this many bits, such as a leaf and one of its pieces, are packed into one integer."""
 
 
-def leaf_runs(merge: Merge, node: Node, given: LeafInput) -> Runs:
-    """A leaf's runs, from the journal."""
-    cells, parts = given.near.cells, []
-    for runs in merge.records.read_runs(given.records, given.lo, given.hi):
-        cell = cells.ids(merge.plan.stage.raster.points(runs.start) // cells.cell)
-        parts.append(runs.take(given.near.leaves(cell) == node.first))
-    return Runs.join(parts, score_columns(merge.plan, merge.plan.image.channels))
+def leaf_fragments(merge: Merge, leaf: Node, given: LeafInput) -> Fragments:
+    """A leaf's fragments, from the journal."""
+    stage, cells = merge.plan.stage, given.near.cells
+    empty = no_fragments(merge.plan)
+    parts = [empty]
+    for page in merge.records.read_fragments(stage.kind.fragment_type, given.records, given.lo, given.hi):
+        cell = cells.ids(stage.raster.points(page.start) // cells.cell)
+        parts.append(page.take(given.near.leaves(cell) == leaf.first))
+    return empty.join(parts)
 
 
-def merge_leaf(merge: Merge, node: Node, given: LeafInput) -> Closed:
-    plan = merge.plan
-    runs = leaf_runs(merge, node, given)
-    ends, extra = (runs.start, runs.stop), {"start": runs.start, "stop": runs.stop}
-    if plan.stage.finds_boxes:
-        from cascade_dask.engine.merge import boxes
-
-        pieces, ends = boxes.sighted(plan, runs, given.groups, given.examined)
-        if not plan.is_gate:
-            pieces.marked[~wanted(plan, pieces.lo, pieces.hi)] = True
-        run, cell = boxes.reached(plan, runs.start, pieces)
-        extra = {"start": runs.start, "lo": pieces.lo, "hi": pieces.hi}
-    else:
-        pieces = _marked(plan, runs, given.examined)
-        run, cell = plan.stage.raster.reached(runs.start, runs.stop, given.near.cells)
-    leaf = given.near.leaves(cell)
-    is_other = (leaf != NO_LEAF) & (leaf != node.first)
-    run, leaf = run[is_other], leaf[is_other]
-    low, high = np.full((2, len(runs.start)), node.first)
-    np.minimum.at(low, run, leaf)
-    np.maximum.at(high, run, leaf)
-    border = _Border(*ends, np.arange(len(runs.start)), low, high)
-    closed = _close(merge, node, pieces, border, plan.stage.finds_boxes, extra)
-    return closed._replace(touches=tuple(np.unique(leaf).tolist()))
+def merge_leaf(merge: Merge, leaf: Node, given: LeafInput) -> NodeResult:
+    """Merge the fragments of a leaf."""
+    plan, kind = merge.plan, merge.plan.stage.kind
+    fragments = leaf_fragments(merge, leaf, given)
+    pieces = _with_flags(plan, fragments, kind.pieces(fragments, plan.tiling, given.groups), given)
+    row, cell = kind.reached(fragments, given.near.cells)
+    reached = given.near.leaves(cell)
+    is_other = (reached != NO_LEAF) & (reached != leaf.first)
+    row, reached = row[is_other], reached[is_other]
+    low, high = np.full((2, len(fragments)), leaf.first)
+    np.minimum.at(low, row, reached)
+    np.maximum.at(high, row, reached)
+    geometry = fragments.geometry([measure.name for measure in kind.measures])
+    border = geometry.with_columns(piece=np.arange(len(fragments)), low_leaf=low, high_leaf=high)
+    owners = _owners(pieces, border, kind.links(border))
+    result = _close(merge, leaf, pieces, owners, border, geometry.as_arrays(GEOMETRY))
+    return result._replace(touches=tuple(np.unique(reached).tolist()))
 
 
-def _marked(plan: StagePlan, runs: Runs, examined: BlockSet) -> Pieces:
-    """At a gate, a mark says that the object touches a skipped block; at the last stage, that it is `wanted`."""
-    pieces = Pieces.of(runs, plan.stage.raster)
+def _with_flags(plan: StagePlan, fragments: Fragments, pieces: Pieces, given: LeafInput) -> Pieces:
+    """`pieces`, with the flags that depend on the run and not on the kind of object."""
+    if not plan.is_gate:
+        pieces = pieces.flagged(IS_WANTED, wanted(plan, pieces.lo, pieces.hi))
+    if not plan.stage.kind.is_followed:
+        # A run has all of the objects that meet its blocks, so its audit must not count those as missed.
+        return pieces.flagged(IS_REPORTED, _meet(plan, fragments, given.audited))
     if plan.is_gate and plan.stage.min_size > 1:
-        run, block = plan.stage.raster.reached(runs.start, runs.stop, plan.tiling.blocks)
-        blocks, inverse = np.unique(block, return_inverse=True)
-        pieces.marked[run[~examined.holds(blocks)[inverse]]] = True
-    elif not plan.is_gate:
-        pieces.marked[:] = wanted(plan, pieces.lo, pieces.hi)
+        return pieces.flagged(IS_CUT, _touch_skipped(plan, fragments, given.examined))
     return pieces
 
 
-def find_contacts(merge: Merge, node: Node, leaf: Node, others: list[Node]) -> Closed:
-    """Replace the runs on a leaf's border by a named row for each piece of `others` that a piece of it touches.
+def _meet(plan: StagePlan, fragments: Fragments, blocks: BlockSet) -> Array:
+    """Which fragments cover a voxel of `blocks`."""
+    meets = np.zeros(len(fragments), bool)
+    if blocks:
+        grid = plan.tiling.blocks
+        row, block = grid.met(*plan.stage.kind.bounds(fragments, plan.tiling))
+        meets[row[blocks.holds(grid.ids(block))]] = True
+    return meets
 
-    The nodes above then hold only the objects that really cross between leaves, however many runs lie on the borders.
+
+def _touch_skipped(plan: StagePlan, fragments: Fragments, examined: BlockSet) -> Array:
+    """Which fragments touch a block that is not among those `examined`."""
+    row, block = plan.stage.kind.reached(fragments, plan.tiling.blocks)
+    blocks, inverse = np.unique(block, return_inverse=True)
+    touches = np.zeros(len(fragments), bool)
+    touches[row[~examined.holds(blocks)[inverse]]] = True
+    return touches
+
+
+def find_contacts(merge: Merge, node: Node, leaf: Node, others: list[Node]) -> NodeResult:
+    """Replace the fragments on a leaf's border by contacts: a row for each pair of its pieces and `others`' that touch.
+
+    The nodes above then hold only the objects that really cross between leaves, however many fragments lie on the
+    borders. Both leaves give a contact the same `lesser` and `greater` piece.
     """
-    own = _Border.of(merge, leaf)
-    contacts = [own.take(np.empty(0, np.int64))]
+    border = merge.load_fragments(leaf.name, _BORDER)
+    none = np.empty(0, np.int64)
+    contacts = [Table(dict.fromkeys(("lesser", "greater", "piece", "low_leaf", "high_leaf"), none))]
     for other in others:
-        piece, far_piece = _touching_pieces(
-            merge.plan.stage.raster, own.facing(other), _Border.of(merge, other).facing(leaf)
-        )
-        lesser, greater = np.sort([leaf.first << 32 | piece, other.first << 32 | far_piece], axis=0)
-        low, high = (np.full(len(piece), end) for end in sorted((leaf.first, other.first)))
-        contacts.append(_Border(lesser, greater, piece, low, high))
+        far_border = merge.load_fragments(other.name, _BORDER)
+        piece, far_piece = _touching_pieces(merge.plan, _facing(border, other), _facing(far_border, leaf))
+        own_id = leaf.first << _PIECE_BITS | piece
+        far_id = other.first << _PIECE_BITS | far_piece
+        columns = {
+            "lesser": np.minimum(own_id, far_id),
+            "greater": np.maximum(own_id, far_id),
+            "piece": piece,
+            "low_leaf": np.full(len(piece), min(leaf.first, other.first)),
+            "high_leaf": np.full(len(piece), max(leaf.first, other.first)),
+        }
+        contacts.append(Table(columns))
     pieces = _open_pieces(merge, leaf)
-    return _close(merge, node, pieces, _Border.join(contacts), True, {"firsts": np.array([0, len(pieces.key)])})
+    firsts = np.array([0, len(pieces)])
+    return _close(merge, node, pieces, np.arange(len(pieces)), Table.concatenate(contacts), {"firsts": firsts})
 
 
-def _touching_pieces(raster: Raster, own: _Border, far: _Border) -> tuple[Ints, Ints]:
+def _facing(border: Fragments, leaf: Node) -> Fragments:
+    """The rows of a border that may reach `leaf`."""
+    return border.take((border["low_leaf"] <= leaf.first) & (leaf.first <= border["high_leaf"]))
+
+
+def _touching_pieces(plan: StagePlan, own: Fragments, far: Fragments) -> tuple[Ints, Ints]:
     """Each distinct pair of a piece of `own` and a piece of `far` that touch."""
-    both = _Border.join([own, far._replace(piece=~far.piece)])
-    far_piece, piece = np.sort(both.piece[np.array(raster.touching(both.start, both.stop))], axis=0)
-    across = (far_piece < 0) & (piece >= 0)
-    return np.divmod(np.unique(piece[across] << 32 | ~far_piece[across]), 2**32)
+    own = own.with_columns(is_far=np.zeros(len(own), bool))
+    far = far.with_columns(is_far=np.ones(len(far), bool))
+    both = own.join([own, far])
+    first, second = plan.stage.kind.touching(both)
+    crosses = both["is_far"][first] != both["is_far"][second]
+    first, second = first[crosses], second[crosses]
+    is_first_far = both["is_far"][first]
+    piece = both["piece"][np.where(is_first_far, second, first)]
+    far_piece = both["piece"][np.where(is_first_far, first, second)]
+    return np.divmod(np.unique(piece << _PIECE_BITS | far_piece), 2**_PIECE_BITS)
 
 
-def merge_children(merge: Merge, node: Node, children: list[Node], is_named: bool) -> Closed:
-    """`is_named` says whether the children's borders have named rows, or runs."""
+def merge_children(merge: Merge, node: Node, children: list[Node], has_contacts: bool) -> NodeResult:
+    """Merge the open pieces of a node's children, whose borders hold either contacts or fragments."""
     parts = [_open_pieces(merge, child) for child in children]
-    firsts = np.cumsum([0, *(len(part.key) for part in parts)])
-    pieces = Pieces.join(parts)
+    firsts = np.cumsum([0, *map(len, parts)])
+    pieces = Pieces.concatenate(parts)
     del parts
-    borders = (_Border.of(merge, child) for child in children)
-    border = _Border.join(
-        [rows._replace(piece=rows.piece + first) for rows, first in zip(borders, firsts, strict=False)]
-    )
-    return _close(merge, node, pieces, border, is_named, {"firsts": firsts})
+    kind = merge.plan.stage.kind
+    borders = []
+    for child, first in zip(children, firsts, strict=False):
+        with merge.open(child.name) as file:
+            rows = Table.from_arrays(file, _BORDER)
+        borders.append(rows.with_columns(piece=rows["piece"] + first))
+    border = Table.concatenate(borders)
+    del borders
+    if has_contacts:
+        links = equal_pairs(border["lesser"], border["greater"])
+    else:
+        border = kind.fragment_type(border.columns).in_raster_order()
+        links = kind.links(border)
+    return _close(merge, node, pieces, _owners(pieces, border, links), border, {"firsts": firsts})
 
 
 def _open_pieces(merge: Merge, node: Node) -> Pieces:
-    return Pieces.unpacked(*merge.load(node.name, "open"))
+    return Pieces.unpacked(merge.load(node.name, "open"))
 
 
-def _labels(raster: Raster, count: int, border: _Border, is_named: bool) -> Ints:
-    """The object of each of `count` pieces."""
-    if is_named:
-        order = np.lexsort((border.stop, border.start))
-        same = np.flatnonzero((np.diff(border.start[order]) == 0) & (np.diff(border.stop[order]) == 0))
-        first, second = order[same], order[same + 1]
-    else:
-        first, second = raster.links(border.start, border.stop)
-    first, second = border.piece[first], border.piece[second]
-    return components(count, first, second)
+def _owners(pieces: Pieces, border: Table, links: tuple[Ints, Ints]) -> Ints:
+    """The object of each piece, given the pairs of rows of `border` that belong together."""
+    first, second = links
+    return components(len(pieces), border["piece"][first], border["piece"][second])
 
 
 def _close(
-    merge: Merge, node: Node, pieces: Pieces, border: _Border, is_named: bool, extra: dict[str, Array]
-) -> Closed:
-    bound = merge.plan.stage
-    label = _labels(bound.raster, len(pieces.key), border, is_named)
-    merged = pieces.combine(label)
-    border = border.take((border.low < node.first) | (border.high >= node.stop))
-    opened, piece = np.unique(label[border.piece], return_inverse=True)
-    if bound.finds_boxes:
-        keep = ~merged.marked
-    elif merge.plan.is_gate:
-        keep = (merged.voxels >= bound.min_size) | merged.marked
-    else:
-        keep = (merged.voxels >= bound.min_size) & merged.marked
-    keep[opened] = False
-    arrays = {"label": label, "opened": opened, "open": merged.take(opened).packed(), **extra}
-    arrays |= {f"border.{field}": column for field, column in border._replace(piece=piece)._asdict().items()}
-    return save_node(merge, node, merged, keep, arrays)._replace(border_rows=len(piece))
-
-
-def save_node(merge: Merge, node: Node, objects: Pieces, keep: Array, arrays: dict[str, Array]) -> Closed:
-    """Write a node's file: `arrays`, and in raster order the `objects` to `keep`."""
-    kept = np.flatnonzero(keep)[objects.take(keep).order()]
-    keys = objects.key[kept]
-    index = {"kept": kept, "keys": keys, "page_keys": keys[::PAGE_ROWS], "count": np.array(len(kept))}
-    merge.save(node.name, arrays | index | paged("closed", objects.take(kept).packed()))
-    return Closed(len(kept), np.concatenate([keys[::SAMPLE_EVERY], keys[-1:]]))
+    merge: Merge, node: Node, pieces: Pieces, owners: Ints, border: Table, arrays: dict[str, Array]
+) -> NodeResult:
+    """Fold pieces into their objects, and write the node's file, which also gets `arrays`."""
+    stage = merge.plan.stage
+    objects = pieces.combine(owners, stage.kind.measures)
+    border = border.take((border["low_leaf"] < node.first) | (border["high_leaf"] >= node.stop))
+    opened, piece = np.unique(owners[border["piece"]], return_inverse=True)
+    is_kept = objects.are_kept(stage.min_size)
+    is_kept[opened] = False
+    arrays = {
+        **arrays,
+        "owners": owners,
+        "opened": opened,
+        "open": objects.take(opened).packed(),
+        **border.with_columns(piece=piece).as_arrays(_BORDER),
+    }
+    return merge.save_node(node, objects, is_kept, arrays)._replace(border_rows=len(border))

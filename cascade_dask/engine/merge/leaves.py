@@ -17,10 +17,10 @@ from cascade_dask.results.sparse_zarr import chunk_for
 NO_LEAF = -1
 
 
-class Limits(NamedTuple):
-    """The most that a leaf takes."""
+class LeafLoad(NamedTuple):
+    """What a leaf holds, or the most that it may: its rows of fragments, and its blocks and groups that have any."""
 
-    runs: int
+    rows: int
     blocks: int
     groups: int
 
@@ -45,7 +45,8 @@ class LeafMap:
         corner = self.cells.bounds(distinct)[0]
         group = self.groups.ids(corner // self.groups.cell)
         lo, hi = self.groups.bounds(group)
-        index, shape = (corner - lo) // self.cells.cell, -((lo - hi) // self.cells.cell)
+        index = (corner - lo) // self.cells.cell
+        shape = -((lo - hi) // self.cells.cell)
         place = np.zeros(len(distinct), np.int64)
         for axis in range(index.shape[1]):
             place = place * shape[:, axis] + index[:, axis]
@@ -55,10 +56,12 @@ class LeafMap:
 
 
 class LeafInput(NamedTuple):
-    """What a leaf reads: the runs of `records` in the boxes from `lo` up to `hi`, which lie in its `groups`.
+    """What a leaf reads: the fragments of `records` in the boxes from `lo` up to `hi`, which lie in its `groups`.
 
-    `near` covers those groups and their neighbours. `examined` holds, of those, a gate's examined blocks, or for
-    boxes those that an audit keeps out of.
+    Attributes:
+        near: The leaves of those groups and of their neighbours.
+        examined: At a gate, the blocks of those groups and of their neighbours that the stage has run.
+        audited: In an audit, the blocks of its groups that the audited run examined.
     """
 
     records: list[str]
@@ -67,61 +70,68 @@ class LeafInput(NamedTuple):
     hi: Ints
     near: LeafMap
     examined: BlockSet
+    audited: BlockSet
 
 
-class Layout:
+@dataclass(frozen=True)
+class Leaves:
     """The leaves of a scanned stage. They depend only on its foreground.
 
-    `bundles` has each leaf's groups. Cells divide groups and cut no run; without a crowded group they are the groups.
+    Attributes:
+        bundles: Each leaf's groups.
+        cut_groups: The groups that are too crowded for one leaf.
+        cells: A grid that divides groups and cuts no fragment. If no group is cut, its cells are the groups.
+        cells_per_leaf: How many cells of a cut group a leaf takes.
+        first_leaf: The first leaf of each group that has foreground.
     """
 
-    def __init__(self, scanned: StageScan, limits: Limits) -> None:
-        self.scanned = scanned
-        tiling = scanned.plan.tiling
-        # A box has one run in a group, whatever cells it meets, so a group of boxes must stay whole.
-        can_cut = not scanned.plan.stage.finds_boxes
-        self.cut = {group for group, found in scanned.found.items() if can_cut and found.runs > limits.runs}
-        voxels = 2 * limits.runs  # At most every other voxel begins a run.
-        cell = chunk_for(tiling.groups.cell, tiling.blocks.cell[-1], voxels) if self.cut else tiling.groups.cell
-        self.cells = Grid(tiling.groups.extent, cell)
-        self._cells_per_leaf = max(voxels // math.prod(cell), 1)
-        self.bundles: list[list[int]] = []
-        self._first_leaf: dict[int, int] = {}
-        self._bundle(np.array(limits))
+    scan: StageScan
+    bundles: list[list[int]]
+    cut_groups: set[int]
+    cells: Grid
+    cells_per_leaf: int
+    first_leaf: dict[int, int]
 
     def input(self, leaf: int) -> LeafInput:
-        scanned, bundle = self.scanned, self.bundles[leaf]
-        groups = scanned.plan.tiling.groups
+        scan, bundle = self.scan, self.bundles[leaf]
+        groups = scan.plan.tiling.groups
         lo, hi = groups.bounds(np.array(bundle))
         around = groups.touched(lo - 1, hi + 1).tolist()
-        known = [group for group in around if group in self._first_leaf]
-        first_leaf = np.array([self._first_leaf[group] for group in known])
-        is_cut = np.array([group in self.cut for group in known])
-        near = LeafMap(groups, self.cells, self._cells_per_leaf, np.array(known), first_leaf, is_cut)
-        if bundle[0] in self.cut:
+        known = [group for group in around if group in self.first_leaf]
+        first_leaf = np.array([self.first_leaf[group] for group in known])
+        is_cut = np.array([group in self.cut_groups for group in known])
+        near = LeafMap(groups, self.cells, self.cells_per_leaf, np.array(known), first_leaf, is_cut)
+        if bundle[0] in self.cut_groups:
             cells = self.cells.touched(lo, hi)
             lo, hi = self.cells.bounds(cells[near.leaves(cells) == leaf])
-        records = sorted({record for group in bundle for record in scanned.found[group].records})
-        if scanned.plan.stage.finds_boxes:
-            examined = scanned.apart_from.only(bundle)
-        else:
-            examined = scanned.examined.only(around if scanned.plan.is_gate else ())
-        return LeafInput(records, np.array(bundle), lo, hi, near, examined)
+        records = sorted({record for group in bundle for record in scan.found[group].records})
+        examined = scan.examined.only(around if scan.plan.is_gate else ())
+        return LeafInput(records, np.array(bundle), lo, hi, near, examined, scan.apart_from.only(bundle))
 
-    def _bundle(self, limits: Ints) -> None:
-        groups, found = self.scanned.plan.tiling.groups, self.scanned.found
-        load = limits
-        for group in groups.z_order(np.fromiter(found, np.int64)).tolist():
-            if group in self.cut:
-                self._first_leaf[group] = len(self.bundles)
-                cells = groups.box(group).cells(self.cells.cell).size
-                self.bundles += [[group] for _ in range(0, cells, self._cells_per_leaf)]
-                load = limits
-                continue
-            size = np.array([found[group].runs, found[group].blocks, 1])
-            if (load + size > limits).any():
-                self.bundles.append([])
-                load = np.zeros_like(limits)
-            self._first_leaf[group] = len(self.bundles) - 1
-            self.bundles[-1].append(group)
-            load = load + size
+
+def choose_leaves(scan: StageScan, limit: LeafLoad) -> Leaves:
+    """Bundle the groups that have foreground, along a Morton curve, into leaves that are within `limit`."""
+    tiling = scan.plan.tiling
+    cut_groups = set()
+    if not scan.plan.stage.kind.needs_whole_groups:
+        cut_groups = {group for group, found in scan.found.items() if found.runs > limit.rows}
+    leaf_voxels = 2 * limit.rows  # Without labels, at most every other voxel begins a run.
+    cell = chunk_for(tiling.groups.cell, tiling.blocks.cell[-1], leaf_voxels) if cut_groups else tiling.groups.cell
+    cells_per_leaf = max(leaf_voxels // math.prod(cell), 1)
+    bundles: list[list[int]] = []
+    first_leaf = {}
+    room = np.zeros_like(limit)
+    for group in tiling.groups.z_order(np.fromiter(scan.found, np.int64)).tolist():
+        if group in cut_groups:
+            first_leaf[group] = len(bundles)
+            bundles += [[group] for _ in range(0, tiling.groups.box(group).cells(cell).size, cells_per_leaf)]
+            room = np.zeros_like(limit)
+            continue
+        load = np.array(LeafLoad(scan.found[group].runs, scan.found[group].blocks, groups=1))
+        if (load > room).any():
+            bundles.append([])
+            room = np.array(limit)
+        first_leaf[group] = len(bundles) - 1
+        bundles[-1].append(group)
+        room = room - load
+    return Leaves(scan, bundles, cut_groups, Grid(tiling.groups.extent, cell), cells_per_leaf, first_leaf)

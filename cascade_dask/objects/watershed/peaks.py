@@ -8,7 +8,7 @@ from numba import njit
 
 from cascade_dask.geometry import Ints
 from cascade_dask.image import Array
-from cascade_dask.objects.solid import Solid, neighbours
+from cascade_dask.objects.watershed.solid import Solid, neighbours
 
 _DRY, _FLOODING, _FLOODED = 0, 1, 2
 _END = -1

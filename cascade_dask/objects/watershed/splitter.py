@@ -7,10 +7,10 @@ from scipy.spatial import KDTree
 
 from cascade_dask.geometry import Ints
 from cascade_dask.image import Array
-from cascade_dask.objects import valleys
-from cascade_dask.objects.peaks import lone_peaks, watershed
 from cascade_dask.objects.raster import Raster
-from cascade_dask.objects.solid import Solid, blur, distance
+from cascade_dask.objects.watershed import valleys
+from cascade_dask.objects.watershed.peaks import lone_peaks, watershed
+from cascade_dask.objects.watershed.solid import Solid, blur, distance
 
 # Lengths are in diameters.
 _BLUR = 0.06

@@ -10,7 +10,7 @@ from numba import njit
 
 from cascade_dask.geometry import Ints
 from cascade_dask.image import Array
-from cascade_dask.objects.solid import Solid, neighbours, root
+from cascade_dask.objects.watershed.solid import Solid, neighbours, root
 
 # A part's core and its mantle begin at these shares of its greatest depth. The rim outside them is left out, since
 # even a flat object's scores fall there.

@@ -1,0 +1,86 @@
+"""Detection for a scorer that gives a score for each voxel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from cascade_dask.detectors.base import Patch, Scorer
+from cascade_dask.engine.detection import Detection, Found
+from cascade_dask.engine.faces import face_checksums
+from cascade_dask.engine.hints import Hints
+from cascade_dask.engine.layout import StagePlan
+from cascade_dask.engine.reading import BlockInput
+from cascade_dask.engine.score_checks import ScoreCheck
+from cascade_dask.engine.window import checked
+from cascade_dask.errors import InputError, RunError
+from cascade_dask.geometry import Ints
+from cascade_dask.image import Array
+from cascade_dask.objects import BlockScores, Fragments
+
+
+class ScoreDetection(Detection):
+    """A block's own part of an output is the scores of its core."""
+
+    def __init__(self, plan: StagePlan, scorer: Scorer, bad_output: type[Exception] = RunError) -> None:
+        super().__init__(plan, scorer, bad_output)
+        self._score_check = ScoreCheck.of(plan.stage.settings, plan)
+        self._faces: list[tuple[int, int]] = []
+
+    def parts(self, groups: Iterable[Ints]) -> Iterator[Fragments]:
+        yield from super().parts(groups)
+        if self._faces:
+            self.hints.append(Hints(faces=np.array(self._faces, np.int64)))
+            self._faces = []
+
+    def filled(self, groups: Iterable[Ints]) -> Iterator[Fragments]:
+        """The filled voxels score 1."""
+        for _, calls in itertools.groupby(self._calls(groups), lambda call: call.block):
+            ones = [(call, np.ones(call.core.shape[-self.plan.window.ndim :], bool)) for call in calls]
+            yield from self.kind.encode(self._with_intensities(ones, threshold=0), self.plan.tiling)
+
+    def _outputs(self, patches: Iterable[Patch], floor: float) -> Iterator[Array | None]:
+        return self.scorer.scores(patches, floor)
+
+    def _own_part(self, call: BlockInput, output: Array, threshold: float) -> Array | None:
+        core = checked(output, call.patch.voxels.shape[1:], self.plan.window.trim)[call.keep]
+        peak = core.max()
+        if math.isnan(peak):
+            if np.isnan(call.patch.voxels).any():
+                raise InputError(
+                    "the image holds NaN. Replace it, or use a function that starts with numpy.nan_to_num."
+                )
+            raise InputError("the detector returned NaN, which is neither foreground nor background")
+        if self.plan.watched_stage is not None:
+            self._note_near_misses(call, core, float(peak))
+        if self.plan.compares_faces:
+            self._faces += face_checksums(self.plan, call, output)
+        # A copy, because a function may reuse its output array for the block's next plane.
+        return core.copy() if peak > threshold else None
+
+    def _encode(self, found: list[Found]) -> list[Fragments]:
+        if self._score_check is not None:
+            for _, scores in found:
+                self._score_check.check(scores)
+        return self.kind.encode(self._with_intensities(found, self.plan.stage.threshold), self.plan.tiling)
+
+    def _score_map(self, call: BlockInput, own_part: Array | None) -> Array | None:
+        return own_part
+
+    def _with_intensities(self, found: list[Found], threshold: float) -> list[BlockScores]:
+        """The scores of one block's calls, as its kind of object takes them."""
+        if self.plan.is_gate:
+            return [BlockScores(call.core, scores, threshold, None) for call, scores in found]
+        first, _ = found[0]
+        if self.plan.stage.channels == self._all_channels and self.reader.reads_voxels:
+            held, voxels = first.slab.box, first.slab.voxels
+        else:
+            held = self.reader.grid.box(first.block)
+            voxels = self.reader.read(held, self._all_channels, first.block)
+        return [
+            BlockScores(call.core, scores, threshold, voxels[:, *call.core.within(held)].reshape(-1, *scores.shape))
+            for call, scores in found
+        ]

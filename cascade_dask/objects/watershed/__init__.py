@@ -1,0 +1,1 @@
+"""The watershed that `split` runs on a component. Importing any file here loads Numba."""
