@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from cascade_dask.cli import options as o
-from cascade_dask.cli.output import print_json, print_table
+from cascade_dask.cli.output import print_json, print_table, prints_to_stderr
 
 
 def calibrate(
@@ -36,19 +36,20 @@ def calibrate(
     target = check_output(out, RECIPE, [recipe, cluster, *cascade_files(cascade), *opened.paths], overwrite)
     if not scratch and (scheduler or cluster):
         scratch = str(target.parent)
-    tuned = cd.calibrate(
-        cascade,
-        opened,
-        recall,
-        seed=seed,
-        client=scheduler,
-        cluster=cluster,
-        workers=workers,
-        device=device,
-        region=region,
-        scratch=scratch or None,
-        storage_options=opening.storage_options,
-    )
+    with prints_to_stderr():
+        tuned = cd.calibrate(
+            cascade,
+            opened,
+            recall,
+            seed=seed,
+            client=scheduler,
+            cluster=cluster,
+            workers=workers,
+            device=device,
+            region=region,
+            scratch=scratch or None,
+            storage_options=opening.storage_options,
+        )
     cd.save_cascade(tuned, target, overwrite=overwrite)
     figures = dict(tuned.calibration or {})
     if as_json:

@@ -1,10 +1,17 @@
 """Results on standard output."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from contextlib import redirect_stdout
+from typing import Any, TextIO
 
 from cascade_dask.formatting import cell_text
+
+
+def prints_to_stderr() -> redirect_stdout[TextIO]:
+    """A context for calls that may run a detector in this process, whose prints must not mix with the results."""
+    return redirect_stdout(sys.stderr)
 
 
 def rate_text(rate: float | None, decimals: int = 3) -> str | None:

@@ -1,10 +1,7 @@
 """The command `plan`."""
 
-import sys
-from contextlib import redirect_stdout
-
 from cascade_dask.cli import options as o
-from cascade_dask.cli.output import print_json, print_table
+from cascade_dask.cli.output import print_json, print_table, prints_to_stderr
 
 
 def plan(
@@ -22,7 +19,7 @@ def plan(
 
     cascade = cd.load_cascade(recipe)
     opened = opening.open(image)
-    with redirect_stdout(sys.stderr):  # Detectors run in this process, and may print.
+    with prints_to_stderr():
         forecast = cd.plan(cascade.dense() if dense else cascade, opened, region=region)
     if as_json:
         print_json(forecast.to_dict())

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from cascade_dask.cli import options as o
 from cascade_dask.cli.calibrate import show_calibration
-from cascade_dask.cli.output import print_json, print_table
+from cascade_dask.cli.output import print_json, print_table, prints_to_stderr
 from cascade_dask.errors import InputError, RunError
 from cascade_dask.formatting import audit_text
 from cascade_dask.results import names
@@ -66,9 +66,12 @@ def run(
         if until is not None:
             raise InputError("--until shows the mask of one image; give one")
         listing = images if len(images) > 1 else images[0]
-        _show_cohort(cd.run_cohort(cascade, listing, out, opener=opening.open, **options), as_json)
+        with prints_to_stderr():
+            cohort = cd.run_cohort(cascade, listing, out, opener=opening.open, **options)
+        _show_cohort(cohort, as_json)
         return
-    result = cd.run(cascade, opening.open(images[0]), out, until=until, **options)
+    with prints_to_stderr():
+        result = cd.run(cascade, opening.open(images[0]), out, until=until, **options)
     if not result.finished:
         _show_stop(result, as_json)
     elif as_json:

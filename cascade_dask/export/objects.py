@@ -1,7 +1,6 @@
 """A result's objects as the exports need them: a batch at a time, and plane by plane."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,17 +10,8 @@ from cascade_dask.results.result import Result
 from cascade_dask.results.table_reading import Rows, part_names, read_batches
 from cascade_dask.results.table_sample import positions
 
-
-class PlaneBox(NamedTuple):
-    """An object's half-open box on one plane, in level-0 pixels from 0. `row` is the object's place in its batch."""
-
-    row: int
-    t: int
-    z: int
-    left: int
-    top: int
-    right: int
-    bottom: int
+PlaneBox = tuple[int, int, int, int, int, int, int]
+"""An object's row in its batch, a plane's t and z, and its left, top, right and bottom there in level-0 pixels."""
 
 
 def batches(result: Result, columns: list[str] | None = None) -> Iterator[Rows]:
@@ -48,10 +38,10 @@ def as_tzyx(values: Array, image: Image, missing: int) -> Array:
 
 
 def plane_boxes(rows: Rows, image: Image) -> Iterator[PlaneBox]:
-    """The box of each object on each plane that it meets."""
+    """The half-open box of each object on each plane that it meets."""
     where = positions(rows, image)
     corners = np.hstack([as_tzyx(where.lo, image, 0), as_tzyx(where.hi, image, 1)])
     for row, (t_start, z_start, top, left, t_stop, z_stop, bottom, right) in enumerate(corners.tolist()):
         for t in range(t_start, t_stop):
             for z in range(z_start, z_stop):
-                yield PlaneBox(row, t, z, left, top, right, bottom)
+                yield row, t, z, left, top, right, bottom

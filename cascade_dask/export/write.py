@@ -118,13 +118,19 @@ def _writer_options(to: str, physical: bool, url: str | None) -> dict[str, Any]:
 
 
 def _check_failures(cohort: Cohort, skip_failed: bool) -> None:
-    """Nothing in an export shows that an image is absent, so it would pass for one without objects."""
+    """Refuse a cohort with failed images, unless asked. In an export they would pass for images without objects."""
     if not cohort.finished:
         raise InputError(f"no image of the cohort in {cohort.folder} has finished, so there is nothing to export")
     if not cohort.failed:
         return
-    text = f"These images failed, and are left out of the export: {some_names(cohort.failed)}."
-    warnings.warn(text, CascadeWarning, stacklevel=3)
+    failed = some_names(cohort.failed)
+    if not skip_failed:
+        raise InputError(
+            f"{len(cohort.failed):,} of the {len(cohort.rows):,} images in {cohort.folder} failed, and an export would "
+            f"not show that they are absent: {failed}. Mend the errors in {names.IMAGES_TABLE} and run the cohort "
+            "again, or export the others with skip_failed (--skip-failed)."
+        )
+    warnings.warn(f"These images failed, and are left out of the export: {failed}.", CascadeWarning, stacklevel=3)
 
 
 def _write(export: _Export) -> Path:

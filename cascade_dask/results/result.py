@@ -168,11 +168,11 @@ class Result:
         return self._summary is not None
 
     @property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
         """The content of summary.json, as a dict."""
         self.require_finished()
         assert self._summary is not None
-        return dict(self._summary)
+        return self._summary.copy()
 
     @property
     def count(self) -> int:

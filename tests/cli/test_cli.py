@@ -62,6 +62,36 @@ def test_run_prints_json_alone_on_standard_output(project):
     np.testing.assert_array_equal(cd.open_result("out").labels, reference(IMAGE, 1000, 5))
 
 
+def test_a_detector_in_this_process_does_not_print_into_the_json(project, call):
+    _, output, errors = call("run", "lab/recipe.toml", "a.zarr", "-o", "out", "--workers", 0, "--json")
+    assert json.loads(output)["objects"] > 0 and "hello" in errors
+
+
+def test_evaluate_gives_the_hint_that_fits_the_truth(project, call):
+    image = np.zeros((12, 12), np.uint8)
+    image[::2, ::2] = 1
+    cd.run(cd.Cascade([cd.Stage(cd.detectors.Intensity())]), image, "out", workers=0, progress=False)
+    np.save("mask.npy", np.ones_like(image))
+    np.save("halves.npy", np.repeat([1000, 2000], 72).reshape(12, 12))
+    (project / "points.csv").write_text("y,x\n1,1\n")
+    for truth, hints in {"mask.npy": [], "halves.npy": ["--label"], "points.csv": ["--tolerance"]}.items():
+        status, output, _ = call("evaluate", "out", "--truth", truth)
+        assert (status, [hint for hint in ("--label", "--tolerance") if hint in output]) == (0, hints)
+
+
+def test_a_cohort_with_a_failed_image_is_exported_only_on_request(project, call):
+    images = {"whole": "a.zarr", "lost": "lost.tif"}
+    cascade = cd.Cascade([cd.Stage(cd.detectors.Intensity(), 0, 1000)])
+    cohort = cd.run_cohort(cascade, images, "out", workers=0, progress=False)
+    for to, path in (("csv", "all.csv"), ("coco", "boxes")):
+        status, _, errors = call("export", "out", "--to", to, "-o", path)
+        assert status == 2 and "1 of the 2 images" in errors and not (project / path).exists()
+    with pytest.warns(cd.CascadeWarning, match="not in the table of objects: lost"):
+        assert len(cohort.objects) == cohort.count
+    _, output, _ = call("export", "out", "--to", "csv", "-o", "all.csv", "--skip-failed", "--json")
+    assert json.loads(output) == {"path": str(project / "all.csv"), "objects": cohort.count, "failed": ["lost"]}
+
+
 def test_info_plan_until_dense_and_region(project, call, client):
     assert json.loads(call("info", "a.zarr", "--json")[1])["levels"][1]["voxel_size"] == [2, 2, 2]
     assert "16×64×64" in call("info", "a.zarr")[1]
