@@ -26,7 +26,9 @@ Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Dense = Annotated[bool, Option("--dense", help="Run the last stage without its gates, on every block under any mask.")]
 Region = Annotated[str | None, Option(help="Level-0 voxels, as in z=0:64,y=0:2048.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in the output folder.")]
-Workers = Annotated[int | None, Option(help="Local worker processes; one a core by default. With 0, all runs in this process.")]
+Workers = Annotated[
+    int | None, Option(help="Local worker processes; one a core by default. With 0, all runs in this process.")
+]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Use a running Dask scheduler.")]
 Cluster = Annotated[Path | None, Option(metavar="FILE", help="Start the cluster that a TOML file describes.")]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from cascade_dask import validation
 from cascade_dask.results import names
+from cascade_dask.results.table import write_arrow_part
 from cascade_dask.results.table_reading import part_names, read_part, read_schema
 from cascade_dask.storage.folder import Folder
 
@@ -39,9 +39,7 @@ def write_joined_table(folder: Folder, channel_names: Mapping[str, Sequence[str]
     for part in parts:
         waiting.append(_as_cohort_rows(read_part(folder, part.name), part))
         if part is parts[-1] or sum(map(len, waiting)) >= _PART_ROWS:
-            sink = pa.BufferOutputStream()
-            pq.write_table(_join([all_columns, *waiting]), sink, compression="zstd")
-            folder.write(f"{names.OBJECTS}/part-{written:06d}.parquet", sink.getvalue().to_pybytes())
+            write_arrow_part(folder, names.OBJECTS, written, _join([all_columns, *waiting]))
             waiting = []
             written += 1
 

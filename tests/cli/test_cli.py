@@ -72,9 +72,9 @@ def test_evaluate_gives_the_hint_that_fits_the_truth(project, call):
     image[::2, ::2] = 1
     cd.run(cd.Cascade([cd.Stage(cd.detectors.Intensity())]), image, "out", workers=0, progress=False)
     np.save("mask.npy", np.ones_like(image))
-    np.save("halves.npy", np.repeat([1000, 2000], 72).reshape(12, 12))
+    np.save("bands.npy", np.repeat([0, 1000, 2000], 48).reshape(12, 12))
     (project / "points.csv").write_text("y,x\n1,1\n")
-    for truth, hints in {"mask.npy": [], "halves.npy": ["--label"], "points.csv": ["--tolerance"]}.items():
+    for truth, hints in {"mask.npy": [], "bands.npy": ["--label"], "points.csv": ["--tolerance"]}.items():
         status, output, _ = call("evaluate", "out", "--truth", truth)
         assert (status, [hint for hint in ("--label", "--tolerance") if hint in output]) == (0, hints)
 
