@@ -125,22 +125,23 @@ def test_a_cohort_opens_again_and_exports(cohort, slides, tmp_path, is_whole):
     opened = cd.open_cohort(out)
     pd.testing.assert_frame_equal(opened.images.fillna(0), ran.images.fillna(0), check_dtype=False)
     assert {name: result.count for name, result in opened.results()} == counts
-    done = cli("export", out, "--to", "csv", "-o", tmp_path / "all.csv")
+    done = cli("export", out, "--to", "csv", "-o", tmp_path / "all.csv", "--skip-failed")
     assert (f"{sum(counts.values())} objects" in done.stdout, "lost" in done.stderr) == (True, not is_whole)
     table = pd.read_csv(tmp_path / "all.csv", dtype={"image": str})
     pd.testing.assert_frame_equal(table, ran.objects, check_dtype=False)
     with warnings.catch_warnings(action="ignore"):
-        folder = cd.export_objects(opened, "qupath", tmp_path / "outlines")
+        folder = cd.export_objects(opened, "qupath", tmp_path / "outlines", skip_failed=True)
         assert {file.stem: len(json.loads(file.read_text())["features"]) for file in folder.iterdir()} == counts
         (folder / "Zoë 1.geojson").unlink()
         with pytest.raises(InputError, match=r"007\.geojson exists"):
-            cd.export_objects(out, "qupath", folder)
+            cd.export_objects(out, "qupath", folder, skip_failed=True)
         assert len(list(folder.iterdir())) == 1
-        view = json.loads((cd.export_objects(out, "neuroglancer", tmp_path / "view") / "Zoë 1/state.json").read_text())
+        viewers = cd.export_objects(out, "neuroglancer", tmp_path / "view", skip_failed=True)
+        view = json.loads((viewers / "Zoë 1/state.json").read_text())
         assert view["layers"][-1]["source"] == "precomputed://http://127.0.0.1:9000/Zo%C3%AB%201/boxes"
         for to, path, message in [("qupath", "all.geojson", "needs a folder"), ("csv", "out/images.csv", "belongs")]:
             with pytest.raises(InputError, match=message):
-                cd.export_objects(out, to, tmp_path / path, overwrite=True)
+                cd.export_objects(out, to, tmp_path / path, skip_failed=True, overwrite=True)
     (out / "images.csv").unlink()
     (out / "summary.json").unlink(missing_ok=True)
     with pytest.raises(InputError, match="unfinished"):
