@@ -218,7 +218,7 @@ def test_a_long_table_is_read_in_part_and_the_page_says_so(run, deep_tree, monke
 
 
 def test_a_table_that_is_read_in_part_gives_no_count_for_one_time_point(run, deep_tree, monkeypatch):
-    monkeypatch.setattr(table_sample, "MOST_PARTS", 2)
+    monkeypatch.setattr(table_sample, "MOST_PARTS", 1)
     image = np.zeros((2, 20, 20), np.uint8)
     image[:, ::2, ::2] = 1
     page = text_of(run([cd.Stage(Intensity())], cd.open_image(image, axes="tyx"), workers=0, client=None))
