@@ -35,7 +35,7 @@ def ids_of(bits):
 
 
 class Stage(RuleBasedStateMachine):
-    @initialize(seed=st.integers(0, 2**16), links=st.sampled_from([0, 0.02, 0.05]), share=st.sampled_from([0.05, 0.5]))
+    @initialize(seed=st.integers(0, 2**16), links=st.sampled_from([0.05, 0.02, 0.2]), share=st.sampled_from([0.5, 0.05]))
     def flag(self, seed, links, share):
         random = np.random.default_rng(seed)
         self.reaches = random.random((BLOCKS, BLOCKS)) < links
@@ -63,11 +63,12 @@ class Stage(RuleBasedStateMachine):
         self.ran |= ran
         self.frontier.finish(outcome, batch)
 
-    @rule(limit=st.integers(1, 12))
-    def hand_out(self, limit):
-        if batch := self.frontier.take(limit):
-            assert len(batch) <= limit
-            self.running.append(batch)
+    @rule(limit=st.integers(1, 12), tasks=st.integers(1, 6))
+    def hand_out(self, limit, tasks):
+        for _ in range(tasks):
+            if batch := self.frontier.take(limit):
+                assert len(batch) <= limit
+                self.running.append(batch)
 
     @precondition(lambda self: self.running)
     @rule(place=st.integers(0, 100), rounds=st.integers(1, 3))
@@ -99,10 +100,10 @@ class Stage(RuleBasedStateMachine):
     def teardown(self):
         if not hasattr(self, "frontier"):
             return
-        self.hand_out(5)
+        self.hand_out(2, 4)
         while self.running:
             self.finish(0, 1)
-            self.hand_out(5)
+            self.hand_out(2, 4)
         assert self.ran == self.reachable()
         assert self.frontier.waiting == 0
 
