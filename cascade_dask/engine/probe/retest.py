@@ -1,9 +1,11 @@
-"""Tests a stage's halo again after its scan, on the real objects that made-up patches may not have resembled."""
+"""Tests a stage's halo again after its scan, on the real objects that synthetic patches may not have resembled."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,132 +13,171 @@ from cascade_dask.detectors.base import Scorer
 from cascade_dask.engine.detect import Detection, detection_for
 from cascade_dask.engine.journal import BlockDigest
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.probe.measure_halo import measure, repeated, tolerance
-from cascade_dask.engine.probe.patterns import Patterns, real_palettes
+from cascade_dask.engine.probe.choose_halo import (
+    LONGEST_HALO,
+    as_global,
+    from_measurement,
+    grown_for_combs,
+    scorer_axes,
+)
+from cascade_dask.engine.probe.combs import real_palettes, synthetic_palettes
+from cascade_dask.engine.probe.measure_halo import measure
+from cascade_dask.engine.probe.patterns import PatternScorer
 from cascade_dask.engine.probe.result import ProbeResult
-from cascade_dask.engine.probe.trial import LONGEST_HALO, as_global, finding_of, own_axes, past_objects
+from cascade_dask.engine.probe.scoring import mirrored, tolerance, without_nan
 from cascade_dask.engine.reading import BlockInput
 from cascade_dask.engine.scorers import loaded_scorer
 from cascade_dask.geometry import Box, Ints, Shape
 from cascade_dask.image import Array
 
-_LARGEST_BODY = 2**22
-# Half precision keeps three digits, and a network's layers each round to them.
-_HALF_PRECISION_NOISE = 0.02
+_LARGEST_COMB_BODY = 2**22
+_NETWORK_NOISE_SHARE = 0.02
+"""The share of its range by which a network's score may vary. Each layer can round to three digits in half precision."""
 
 
-def retest(plan: StagePlan, finding: ProbeResult, fullest: BlockDigest, pairs: Ints, work: int) -> ProbeResult:
-    """The finding that holds for real objects too. It reads no voxel that the stage has not.
+class _RealPatch(NamedTuple):
+    """The input of one real call of the detector: its finite `voxels`, and the `centre` of an object among them."""
 
-    `pairs` are neighbouring blocks to compare with one call on both. `work` is the voxels that the scan scored.
+    block_input: BlockInput
+    voxels: Array
+    centre: Ints
+
+
+def retest(plan: StagePlan, result: ProbeResult, fullest: BlockDigest, pairs: Ints, work: int) -> ProbeResult:
+    """The probe result that holds for real objects too. This reads no voxel that the stage has not.
+
+    `fullest` is the block with most foreground. `pairs` are neighbouring blocks to compare with one call on both.
+    `work` is the number of voxels that the scan scored.
     """
     with loaded_scorer(plan.stage) as scorer:
-        if plan.stage.finds_boxes:
-            return _for_boxes(plan, scorer, finding, fullest.block) if fullest.voxels else finding
+        if plan.stage.detector.finds_boxes:
+            return _retest_boxes(plan, scorer, result, fullest)
         detection = detection_for(plan, scorer)
-        cut, centre = _call_on(detection, fullest)
-        voxels = np.nan_to_num(cut.patch.voxels, posinf=0, neginf=0)
-        is_function = plan.stage.detector.reach_varies
-        again = finding
-        if finding.doubtful and fullest.voxels:
-            again = _measured_again(detection, finding, fullest, voxels, centre, is_function)
-        if is_function and not again.is_global:
-            again = _on_real_colours(detection, again, cut, voxels, work)
-        if again.is_global:
-            return as_global(again, plan.stage, scorer, voxels)
-        if again.input_spec != finding.input_spec or finding.input_spec.tile:
-            return again
-        # One block is exact, where a longer halo is only another guess.
-        can_be_exact = is_function and finding.fits_whole(plan.stage)
-        reach = max((_seam(detection, pair, is_function, can_be_exact) for pair in pairs), default=0)
-        if not reach:
-            return again
-        halo = tuple(2 * (n + reach) for n in finding.input_spec.halo or ())
-        if can_be_exact or max(halo) > LONGEST_HALO[len(halo)]:
-            return as_global(again, plan.stage, scorer, voxels)
-        return dataclasses.replace(again.with_input_spec(halo=halo), seam_error=None, has_spare_halo=is_function)
+        patch = _patch_with_longest_run(detection, fullest)
+        retested = result
+        if result.doubtful and fullest.voxels:
+            retested = _measured_on_real_voxels(detection, result, patch, fullest.stop - fullest.start)
+        if plan.stage.detector.reach_varies and not retested.is_global:
+            retested = _tested_on_real_colours(detection, retested, patch, work)
+        has_changed = retested.is_global or retested.input_spec != result.input_spec
+        # A scorer with a fixed tile cannot take two blocks in one call.
+        if not has_changed and not result.input_spec.tile:
+            retested = _tested_on_pairs(detection, retested, pairs)
+        return as_global(retested, plan.stage, scorer, patch.voxels) if retested.is_global else retested
 
 
-def _call_on(detection: Detection, witness: BlockDigest) -> tuple[BlockInput, Ints]:
-    """The call that scored the witness's longest run of foreground, and the middle of that run in its patch."""
-    reader, ndim = detection.reader, detection.plan.window.ndim
-    cuts = list(reader.cuts(next(reader.slabs([np.array([witness.block])]))))
-    middle = np.array([cuts[0].core.lo])
-    if witness.voxels:
-        middle = detection.plan.stage.raster.points(np.array([(witness.start + witness.stop) // 2]))
-    cut = next(cut for cut in cuts if cut.core.holds(middle)[0])
-    return cut, (middle[0] - cut.patch.box.lo)[-ndim:]
+def _patch_with_longest_run(detection: Detection, digest: BlockDigest) -> _RealPatch:
+    """The call that scored the middle of a block's longest run of foreground; or its first call, if it has none."""
+    reader = detection.reader
+    inputs = list(reader.cuts(next(reader.slabs([np.array([digest.block])]))))
+    if digest.voxels:
+        points = detection.plan.stage.raster.points(np.array([(digest.start + digest.stop) // 2]))
+    else:
+        points = np.array([inputs[0].core.lo])
+    chosen = next(item for item in inputs if item.core.holds(points).all())
+    centre = (points[0] - chosen.patch.box.lo)[-detection.plan.window.ndim :]
+    return _RealPatch(chosen, without_nan(chosen.patch.voxels), centre)
 
 
-def _measured_again(
-    detection: Detection, finding: ProbeResult, witness: BlockDigest, voxels: Array, centre: Ints, is_function: bool
+def _measured_on_real_voxels(
+    detection: Detection, result: ProbeResult, patch: _RealPatch, object_length: int
 ) -> ProbeResult:
-    """`finding`, with the reach that shifted tilings of real voxels show, if that is longer."""
-    input_spec = finding.input_spec
+    """`result`, with the reach that patches of real voxels show, if that is longer."""
+    stage = detection.plan.stage
+    input_spec = result.input_spec
 
-    def make(variant: int, shape: Shape) -> Array:
-        # The tilings part in the middle of the patch: first through the object, then further and further aside.
-        aside = variant * max((witness.stop - witness.start) // 4, 1)
-        return repeated(voxels, shape, np.array(shape) // 2 - centre + aside)
+    def make_patch(number: int, shape: Shape) -> Array:
+        # Patches are cut in the middle: the first through the object, and each later one further aside.
+        aside = number * max(object_length // 4, 1)
+        return mirrored(patch.voxels, shape, np.array(shape) // 2 - patch.centre + aside)
 
-    align = own_axes(detection.plan.stage.align, input_spec.ndim) if finding.untried else input_spec.align
-    measured = measure(detection.scorer, make, align, thorough=True)
-    if measured is None:
-        return finding
-    again = finding_of(input_spec, measured, input_spec.halo, stated_grid=False, is_function=is_function)
-    if again.input_spec == input_spec and not again.is_global:
-        return finding
-    return dataclasses.replace(again, doubtful=True, notes=finding.notes)
+    align = scorer_axes(stage.align, input_spec.ndim) if result.untried else result.align
+    measurement = measure(detection.scorer, make_patch, align, thorough=True)
+    if measurement is None:
+        return result
+    measured = from_measurement(
+        input_spec, measurement, result.halo, stated_grid=False, reach_varies=stage.detector.reach_varies
+    )
+    if measured.input_spec == input_spec and not measured.is_global:
+        return result
+    return dataclasses.replace(measured, doubtful=True, notes=result.notes)
 
 
-def _on_real_colours(
-    detection: Detection, finding: ProbeResult, cut: BlockInput, voxels: Array, work: int
-) -> ProbeResult:
-    """`finding`, with the halo that combs in the colours of real objects need."""
-    plan, ndim = detection.plan, finding.input_spec.ndim
-    patterns = Patterns(detection.scorer, voxels, finding.input_spec.align or (), plan.stage.threshold)
-    inside = detection.scores_of(cut) > plan.stage.threshold
-    palettes = real_palettes(voxels[:, *cut.keep], inside) or patterns.made_up_palettes()
-    again, responded = past_objects(finding, plan.stage, patterns, palettes)
-    if responded or again.is_global:
-        return again
+def _tested_on_real_colours(detection: Detection, result: ProbeResult, patch: _RealPatch, work: int) -> ProbeResult:
+    """`result`, with the halo that combs in the colours of real objects need."""
+    stage = detection.plan.stage
+    patterns = PatternScorer(detection.scorer, patch.voxels, result.align, stage.threshold)
+    is_foreground = detection.scores_of(patch.block_input) > stage.threshold
+    palettes = real_palettes(patch.voxels[:, *patch.block_input.keep], is_foreground)
+    if not palettes:
+        palettes = synthetic_palettes(patterns)
+    result, responded = grown_for_combs(result, stage, patterns, palettes)
+    if responded or result.is_global:
+        return result
     # A detector that drops all but large objects needs a large comb, which must not cost more than the scan did.
-    body = min(max(work // 2, 4 * voxels[0].size), _LARGEST_BODY, math.prod(plan.stage.level.shape[-ndim:]))
-    return past_objects(again, plan.stage, patterns, palettes, body)[0]
+    affordable = max(work // 2, 4 * patch.voxels[0].size)
+    body_voxels = min(affordable, _LARGEST_COMB_BODY, math.prod(stage.level.shape[-patterns.ndim :]))
+    result, _ = grown_for_combs(result, stage, patterns, palettes, body_voxels)
+    return result
 
 
-def _seam(detection: Detection, pair: Ints, is_function: bool, counts_ties: bool) -> int:
+def _tested_on_pairs(detection: Detection, result: ProbeResult, pairs: Ints) -> ProbeResult:
+    """`result`, with a longer halo or marked global if there is a seam between any of the pairs of blocks."""
+    stage = detection.plan.stage
+    # One block is exact, where a longer halo is only another guess.
+    prefers_one_block = stage.detector.reach_varies and result.fits_whole(stage)
+    width = max((_seam_width(detection, pair, counts_lone_voxels=prefers_one_block) for pair in pairs), default=0)
+    if not width:
+        return result
+    halo = tuple(2 * (length + width) for length in result.halo)
+    if prefers_one_block or max(halo) > LONGEST_HALO[len(halo)]:
+        return dataclasses.replace(result, is_global=True)
+    grown = result.with_input_spec(halo=halo)
+    return dataclasses.replace(grown, seam_error=None, has_spare_halo=stage.detector.reach_varies)
+
+
+def _seam_width(detection: Detection, pair: Ints, counts_lone_voxels: bool) -> int:
     """How far from the face of two blocks their foreground differs from that of one call on both; 0 if nowhere."""
-    threshold = detection.plan.stage.threshold
-    (lower, upper), (_, end) = detection.plan.tiling.blocks.bounds(pair)
-    both, axis = Box.between(lower, end), int(np.argmax(upper - lower))
-    apart, together = np.zeros((2, *both.shape), np.float32)
-    for into, scores in ((apart, detection.scores([pair])), (together, detection.together(pair, both))):
-        for core, values in scores:
-            into[core.within(both)] = np.nan_to_num(values.reshape(core.shape))
-    noise = tolerance(together) if is_function else _HALF_PRECISION_NOISE * np.ptp(together)
-    differs = ((apart > threshold) != (together > threshold)) & (np.abs(apart - together) > noise)
-    if differs.any() and not counts_ties:
-        from scipy import ndimage
-
-        # Rounding decides a tie between a yes and a no, in lone voxels, whatever the halo.
-        differs &= ndimage.maximum_filter(differs, footprint=_neighbours(differs.ndim), mode="constant")
-    places = np.nonzero(differs)[axis] + both.lo[axis] + 0.5
-    return math.ceil(float(np.abs(places - upper[axis]).max(initial=0)))
+    stage = detection.plan.stage
+    lower, upper = (detection.plan.tiling.blocks.box(block) for block in pair)
+    both = Box(lower.lo, upper.hi)
+    apart = _assembled(detection.scores([pair]), both)
+    together = _assembled(detection.together(pair, both), both)
+    noise = tolerance(together) if stage.detector.reach_varies else _NETWORK_NOISE_SHARE * np.ptp(together)
+    differs = ((apart > stage.threshold) != (together > stage.threshold)) & (np.abs(apart - together) > noise)
+    if differs.any() and not counts_lone_voxels:
+        # Rounding decides a tie between a yes and a no in lone voxels, whatever the halo.
+        differs &= _has_neighbour(differs)
+    axis = int(np.argmax(np.subtract(upper.lo, lower.lo)))
+    voxel_centres = np.nonzero(differs)[axis] + both.lo[axis] + 0.5
+    return math.ceil(float(np.abs(voxel_centres - upper.lo[axis]).max(initial=0)))
 
 
-def _neighbours(ndim: int) -> Array:
-    around = np.ones((3,) * ndim, bool)
-    around[(1,) * ndim] = False
-    return around
+def _assembled(parts: Iterable[tuple[Box, Array]], box: Box) -> Array:
+    """The scores of `box`, from those of its parts."""
+    scores = np.zeros(box.shape, np.float32)
+    for core, values in parts:
+        scores[core.within(box)] = np.nan_to_num(values.reshape(core.shape))
+    return scores
 
 
-def _for_boxes(plan: StagePlan, scorer: Scorer, finding: ProbeResult, block: int) -> ProbeResult:
+def _has_neighbour(flags: Array) -> Array:
+    """Which voxels touch another one that is flagged."""
+    from scipy import ndimage
+
+    around = np.ones((3,) * flags.ndim, bool)
+    around[(1,) * flags.ndim] = False
+    return np.asarray(ndimage.maximum_filter(flags, footprint=around, mode="constant"))
+
+
+def _retest_boxes(plan: StagePlan, scorer: Scorer, result: ProbeResult, fullest: BlockDigest) -> ProbeResult:
+    """`result`, with the halo that the boxes of the fullest block need; or on a stated grid, with what they lose."""
+    if not (result.doubtful and fullest.voxels):
+        return result
+    # Imported only here, since it loads Numba.
     from cascade_dask.engine.detect_boxes import BoxDetection
 
-    if not finding.doubtful:
-        return finding
-    halo, lost = BoxDetection(plan, scorer).needed_halo(block)
-    if finding.stated_grid:
-        return dataclasses.replace(finding, seam_error=lost or None)
-    return finding.with_input_spec(halo=halo[-finding.input_spec.ndim :])
+    halo, score_lost = BoxDetection(plan, scorer).needed_halo(fullest.block)
+    if result.stated_grid:
+        return dataclasses.replace(result, seam_error=score_lost if score_lost else None)
+    return result.with_input_spec(halo=halo[-result.input_spec.ndim :])

@@ -1,19 +1,27 @@
-"""Tries each detector before the long work, and finds the halo and alignment that it needs."""
+"""Tests a stage's detector before the scan, and finds the halo and alignment that it needs."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from cascade_dask.detectors.base import InputSpec, Scorer
 from cascade_dask.engine.detect import detection_for
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.probe.measure_halo import Measured, measure, repeated, takes_any_size, whole_scores
-from cascade_dask.engine.probe.patterns import Palette, Patterns
+from cascade_dask.engine.probe.choose_halo import (
+    as_global,
+    from_measurement,
+    grown_for_combs,
+    halo_to_test,
+    scorer_axes,
+)
+from cascade_dask.engine.probe.combs import synthetic_palettes
+from cascade_dask.engine.probe.measure_halo import measure, tile_output_shape
+from cascade_dask.engine.probe.noise import speckled
+from cascade_dask.engine.probe.patterns import PatternScorer, boxes_are_global, sees_far_extremes
 from cascade_dask.engine.probe.result import ProbeResult
+from cascade_dask.engine.probe.scoring import mirrored, whole_scores, without_nan
 from cascade_dask.engine.score_checks import may_lack_threshold
 from cascade_dask.engine.scorers import loaded_scorer
 from cascade_dask.engine.stages import ResolvedStage
@@ -22,232 +30,162 @@ from cascade_dask.geometry import Box, Shape, map_box
 from cascade_dask.image import Array
 from cascade_dask.retry import retried
 
-LONGEST_HALO = {1: 2**14, 2: 1024, 3: 64}
-"""How far a halo grows to hold a detector's objects. Past that, most of the work would go on halos."""
-
-_BOX_HALO = {1: 512, 2: 64, 3: 16}
 _SAMPLE_SIDE = 32
+_BOX_HALO = {1: 512, 2: 64, 3: 16}
+"""By number of axes: the halo of a detector of boxes, until real boxes show what it needs."""
 _LONGEST_STRIDE = {1: 2**16, 2: 1024, 3: 128}
+"""By number of axes. Test patches grow with the stride, so a longer one would exhaust the memory."""
+_PAST_FAINT_REACH = 32
+"""Extreme voxels show smaller weights than noise does. Only a change this far past twice the halo is global."""
 
 
 def probe(stage: ResolvedStage, first: ResolvedStage, region: Box | None, is_only: bool) -> ProbeResult:
-    """Test patches are made from the first stage's level, so that no block is read that a gate might skip."""
+    """What `stage` needs around a block. `is_only` says that it is the cascade's only stage.
+
+    Test patches are made from the level of the `first` stage, so that no block is read that a gate might skip.
+    """
     with loaded_scorer(stage) as scorer, in_stage(stage.index):
-        own = scorer.input_spec
-        halo, align = own_axes(stage.halo, own.ndim), own_axes(stage.align, own.ndim)
-        if align is not None and max(align) > _LONGEST_STRIDE[own.ndim]:
-            raise InputError(
-                f"align is {list(align)}, but must be a detector's stride, at most {_LONGEST_STRIDE[own.ndim]} on "
-                f"{own.ndim} axes. Leave it out to have it measured."
-            )
-        stated_grid = stage.block is not None and halo is not None
-        if stage.finds_boxes:
-            finding = _for_boxes(own, halo, align, stated_grid)
-            if finding.untried and not stated_grid:
-                sample = _sample(stage, first, region, own.ndim)
-                patterns = Patterns(scorer, sample, finding.input_spec.align or (), stage.threshold)
-                if patterns.boxes_need_whole(min(_tested_halo(finding), _BOX_HALO[own.ndim])):
-                    finding = as_global(finding, stage, scorer, sample)
-        elif own.halo is not None and own.align is not None:
-            finding = _built_in(own, halo, align)
+        declared = scorer.input_spec
+        given = _given_by(stage, declared.ndim)
+
+        def read_sample() -> Array:
+            return _read_sample(stage, first, region, declared.ndim)
+
+        if stage.detector.finds_boxes:
+            result = _assumed_for_boxes(declared, given)
+            if result.untried and not result.stated_grid:
+                result = _tested_on_cubes(result, stage, scorer, read_sample())
+        elif declared.halo is not None and declared.align is not None:
+            result = _as_declared(declared, given)
         else:
-            finding = _measured(stage, scorer, _sample(stage, first, region, own.ndim), stated_grid)
+            result = _measured(stage, scorer, read_sample(), given)
         if is_only and may_lack_threshold(stage.settings):
-            sample = _sample(stage, first, region, own.ndim)
-            finding = dataclasses.replace(finding, suspect_threshold=_all_above_one(scorer, sample, finding.input_spec))
-        return dataclasses.replace(finding, notes=scorer.notes)
+            result = dataclasses.replace(result, suspect_threshold=_all_above_one(scorer, read_sample(), result.align))
+        return dataclasses.replace(result, notes=scorer.notes)
 
 
 def try_block(plan: StagePlan) -> None:
     """Run a stage's first block, so that a detector that can never work fails now."""
+    first_block = plan.tiling.blocks.ids(np.array([plan.region_blocks.lo]))
     with loaded_scorer(plan.stage) as scorer:
-        detection_for(plan, scorer, InputError).runs([plan.tiling.blocks.ids(np.array([plan.region_blocks.lo]))])
+        detection_for(plan, scorer, InputError).runs([first_block])
 
 
-def own_axes(values: Shape | None, ndim: int) -> Shape | None:
-    """The entries for the scorer's own axes. It runs plane by plane on the others, which need nothing."""
-    return None if values is None else values[-ndim:]
+@dataclasses.dataclass(frozen=True)
+class _Given:
+    """What the user gave the stage, along the scorer's axes."""
+
+    halo: Shape | None
+    align: Shape | None
+    stated_grid: bool
 
 
-def _sample(stage: ResolvedStage, first: ResolvedStage, region: Box | None, ndim: int) -> Array:
-    """A few of the stage's voxels from the middle of the region, with shape (channels, *ndim axes)."""
-    base = stage.image.levels[0]
-    area = map_box(region or Box.of(base.shape), base, first.level)
+def _given_by(stage: ResolvedStage, ndim: int) -> _Given:
+    halo = scorer_axes(stage.halo, ndim)
+    align = scorer_axes(stage.align, ndim)
+    if align is not None and max(align) > _LONGEST_STRIDE[ndim]:
+        raise InputError(
+            f"align is {list(align)}, but must be a detector's stride, at most {_LONGEST_STRIDE[ndim]} on "
+            f"{ndim} axes. Leave it out to have it measured."
+        )
+    return _Given(halo, align, stated_grid=stage.block is not None and halo is not None)
+
+
+def _common_align(ndim: int, *aligns: Shape | None) -> Shape:
+    """The least stride on each axis that all of `aligns` divide."""
+    return tuple(np.lcm.reduce([(1,) * ndim, *(align for align in aligns if align is not None)]).tolist())
+
+
+def _read_sample(stage: ResolvedStage, first: ResolvedStage, region: Box | None, ndim: int) -> Array:
+    """A few voxels of the stage's channels from the middle of the region, with shape (channels, *ndim axes)."""
+    finest = stage.image.levels[0]
+    area = map_box(Box.of(finest.shape) if region is None else region, finest, first.level)
     centre = np.add(area.lo, area.hi) // 2
-    half = [0] * (len(centre) - ndim) + [_SAMPLE_SIDE // 2] * ndim
-    box = Box.between(centre, centre + 1).grow(half).intersect(area)
+    half_sides = [0] * (len(centre) - ndim) + [_SAMPLE_SIDE // 2] * ndim
+    box = Box.between(centre, centre + 1).grow(half_sides).intersect(area)
     where = f"stage {first.index}, near {box.describe(stage.image.axes)} of level {first.level_index}"
     sample = retried(lambda: first.source.read(box, stage.channels), lambda: f"{where}: reading failed")
-    return np.nan_to_num(sample.reshape(len(sample), *box.shape[-ndim:]), posinf=0, neginf=0)
+    return without_nan(sample.reshape(len(sample), *box.shape[-ndim:]))
 
 
-def _built_in(own: InputSpec, halo: Shape | None, align: Shape | None) -> ProbeResult:
-    if halo is not None and np.less(halo, own.halo or 0).any():
-        raise InputError(f"halo is {list(halo)}, but this detector needs {list(own.halo or ())}. Leave the halo out.")
-    align = tuple(np.lcm(own.align or 1, align or 1).tolist())
+def _as_declared(declared: InputSpec, given: _Given) -> ProbeResult:
+    """The result for a detector that knows its own halo and stride."""
+    assert declared.halo is not None
+    halo = declared.halo if given.halo is None else given.halo
+    if np.less(halo, declared.halo).any():
+        raise InputError(f"halo is {list(halo)}, but this detector needs {list(declared.halo)}. Leave the halo out.")
+    align = _common_align(declared.ndim, declared.align, given.align)
     # A built-in network with a fixed tile is run on the grid that its authors state.
-    return ProbeResult(dataclasses.replace(own, halo=halo or own.halo, align=align), stated_grid=own.tile is not None)
+    return ProbeResult(dataclasses.replace(declared, halo=halo, align=align), stated_grid=declared.tile is not None)
 
 
-def _for_boxes(own: InputSpec, halo: Shape | None, align: Shape | None, stated_grid: bool) -> ProbeResult:
-    """Made-up patches hold no cells, so a halo is first assumed, and tested once real boxes are found."""
-    used = halo or own.halo or (_BOX_HALO[own.ndim],) * own.ndim
-    if own.halo is not None and not stated_grid:
-        used = tuple(map(max, used, own.halo))
-    align = tuple(np.lcm(own.align or (1,) * own.ndim, align or 1).tolist())
-    doubtful = own.halo is None or bool(np.less(used, own.halo).any())
-    input_spec = dataclasses.replace(own, halo=used, align=align)
-    return ProbeResult(input_spec, doubtful=doubtful, untried=own.halo is None, stated_grid=stated_grid)
-
-
-def _measured(stage: ResolvedStage, scorer: Scorer, sample: Array, stated_grid: bool) -> ProbeResult:
-    """The finding for a user's own function or network: from tilings of noise, and then from patterns."""
-    own = scorer.input_spec
-    halo, align = own_axes(stage.halo, own.ndim), own_axes(stage.align, own.ndim)
-    measured = measure(scorer, lambda n, shape: _speckled(repeated(sample, shape), n), align, not stated_grid)
-    if measured is None:
-        input_spec = dataclasses.replace(own, halo=halo or (0,) * own.ndim, align=align or (1,) * own.ndim)
-        return ProbeResult(input_spec, doubtful=True, untried=True, stated_grid=stated_grid)
-    is_function = stage.detector.reach_varies
-    finding = finding_of(own, measured, halo, stated_grid, is_function)
-    if not is_function:
-        _check_range(scorer, sample, finding.input_spec, stage.threshold)
-    if not (finding.is_global or finding.seam_error or own.tile):
-        patterns = Patterns(scorer, sample, finding.input_spec.align or (), stage.threshold)
-        finding = _on_patterns(finding, stage, patterns, is_function)
-    return as_global(finding, stage, scorer, sample) if finding.is_global else finding
-
-
-def finding_of(
-    own: InputSpec, measured: Measured, halo: Shape | None, stated_grid: bool, is_function: bool
-) -> ProbeResult:
-    """A given `halo` is kept where it is enough, and on a stated grid in any case."""
-    lengths = [0 if reach.errors is None else len(reach.errors) for reach in measured.reaches]
-    halos, seam_error = [], 0.0
-    for axis, ((stride, errors), length) in enumerate(zip(measured.reaches, lengths, strict=True)):
-        given = None if halo is None else halo[axis]
-        beyond = np.empty(0) if errors is None or given is None else errors[-(-given // stride) * stride :]
-        if given is not None and (stated_grid or not len(beyond)):
-            halos.append(given)
-            seam_error = max(seam_error, float(beyond.max(initial=0)))
-        elif not length and (measured.smooth or not any(lengths)):
-            halos.append(0)
-        elif not measured.smooth:
-            # The faintest taps of a filter seldom flip a yes or a no.
-            halos.append(2 * length + 2)
-        else:
-            halos.append(length + max(length // 4, 1) if is_function else length)
-    input_spec = dataclasses.replace(own, halo=tuple(halos), align=tuple(reach.align for reach in measured.reaches))
-    is_global = any(reach.errors is None for reach in measured.reaches)
-    # Scores of a few values can hide a seam, so that seeing none shows nothing.
-    is_shown = not is_global and (measured.smooth or seam_error > 0)
-    is_spare = [not used or used > length for used, length in zip(halos, lengths, strict=True)]
+def _assumed_for_boxes(declared: InputSpec, given: _Given) -> ProbeResult:
+    """The result for a detector of boxes. Noise holds no objects, so its halo is tested once real boxes are found."""
+    if given.halo is None:
+        halo = (_BOX_HALO[declared.ndim],) * declared.ndim if declared.halo is None else declared.halo
+    elif declared.halo is None or given.stated_grid:
+        halo = given.halo
+    else:
+        halo = tuple(map(max, given.halo, declared.halo))
+    align = _common_align(declared.ndim, declared.align, given.align)
     return ProbeResult(
-        input_spec,
-        seam_error if is_shown else None,
-        measured.spread,
-        is_global=is_global,
-        doubtful=not measured.smooth or (is_function and not any(lengths)),
-        stated_grid=stated_grid,
-        has_spare_halo=is_function and not stated_grid and any(halos) and all(is_spare),
+        dataclasses.replace(declared, halo=halo, align=align),
+        doubtful=declared.halo is None or bool(np.less(halo, declared.halo).any()),
+        untried=declared.halo is None,
+        stated_grid=given.stated_grid,
     )
 
 
-def _on_patterns(finding: ProbeResult, stage: ResolvedStage, patterns: Patterns, is_function: bool) -> ProbeResult:
-    halo = _tested_halo(finding)
-    # Extreme voxels show fainter taps than noise does, so only a change far past the halo means that it is global.
-    if patterns.sees_far_extremes(2 * halo + _SAMPLE_SIDE):
-        return dataclasses.replace(finding, is_global=True)
-    if not is_function:
-        return finding
-    finding, responded = past_objects(finding, stage, patterns, patterns.made_up_palettes())
-    return finding if responded else dataclasses.replace(finding, seam_error=None)
+def _tested_on_cubes(result: ProbeResult, stage: ResolvedStage, scorer: Scorer, sample: Array) -> ProbeResult:
+    patterns = PatternScorer(scorer, sample, result.align, stage.threshold)
+    if boxes_are_global(patterns, min(halo_to_test(result), _BOX_HALO[patterns.ndim])):
+        return as_global(result, stage, scorer, sample)
+    return result
 
 
-def _tested_halo(finding: ProbeResult) -> int:
-    """The halo on the last axis, along which patterns are cut. A longer one would hold where this one does."""
-    return min((finding.input_spec.halo or (0,))[-1], 2 * LONGEST_HALO[finding.input_spec.ndim])
+def _measured(stage: ResolvedStage, scorer: Scorer, sample: Array, given: _Given) -> ProbeResult:
+    """The result for a user's own function or network: from patches of noise, and then from patterns."""
+    declared = scorer.input_spec
+
+    def make_patch(number: int, shape: Shape) -> Array:
+        return speckled(mirrored(sample, shape), number)
+
+    measurement = measure(scorer, make_patch, given.align, thorough=not given.stated_grid)
+    if measurement is None:
+        halo = (0,) * declared.ndim if given.halo is None else given.halo
+        input_spec = dataclasses.replace(declared, halo=halo, align=_common_align(declared.ndim, given.align))
+        return ProbeResult(input_spec, doubtful=True, untried=True, stated_grid=given.stated_grid)
+    result = from_measurement(declared, measurement, given.halo, given.stated_grid, stage.detector.reach_varies)
+    if not stage.detector.reach_varies:
+        _check_score_range(scorer, sample, result, stage.threshold)
+    if not (result.is_global or result.seam_error or declared.tile):
+        result = _tested_on_patterns(result, stage, PatternScorer(scorer, sample, result.align, stage.threshold))
+    return as_global(result, stage, scorer, sample) if result.is_global else result
 
 
-def past_objects(
-    finding: ProbeResult, stage: ResolvedStage, patterns: Patterns, palettes: Sequence[Palette], body_voxels: int = 0
-) -> tuple[ProbeResult, bool]:
-    """`finding` with a halo at which combs leave no seam, or as global; and whether the detector responded to them.
-
-    Dropping small objects reaches as far as the longest that is dropped. Filling holes reaches without end.
-    """
-    input_spec, first = finding.input_spec, _tested_halo(finding)
-    halo = first
-    while (outcome := patterns.try_combs(palettes, halo, body_voxels)).has_seam:
-        halo = 2 ** max(halo.bit_length(), 2)
-        # One block is exact, where a much longer halo is only another guess.
-        is_far = halo > 4 * max(first, 1) and finding.fits_whole(stage)
-        if finding.stated_grid or is_far or halo > LONGEST_HALO[input_spec.ndim]:
-            return dataclasses.replace(finding, is_global=True), True
-    if halo == first:
-        return finding, outcome.responded
-    # A reach that changes with the objects can be mistaken for a stride, and filling one would change their sizes.
-    align = (1,) * input_spec.ndim if takes_any_size(patterns.scorer, patterns.sample) else input_spec.align
-    grown = finding.with_input_spec(halo=tuple(max(n, halo + 1) for n in input_spec.halo or ()), align=align)
-    return dataclasses.replace(grown, seam_error=None, doubtful=True, has_spare_halo=True), outcome.responded
+def _tested_on_patterns(result: ProbeResult, stage: ResolvedStage, patterns: PatternScorer) -> ProbeResult:
+    if sees_far_extremes(patterns, 2 * halo_to_test(result) + _PAST_FAINT_REACH):
+        return dataclasses.replace(result, is_global=True)
+    if not stage.detector.reach_varies:
+        return result
+    result, responded = grown_for_combs(result, stage, patterns, synthetic_palettes(patterns))
+    return result if responded else dataclasses.replace(result, seam_error=None)
 
 
-def as_global(finding: ProbeResult, stage: ResolvedStage, scorer: Scorer, sample: Array) -> ProbeResult:
-    """`finding` for a detector that no halo satisfies. Without a stated grid it is to see the level as it is."""
-    finding = dataclasses.replace(finding, is_global=True, seam_error=None, doubtful=False, has_spare_halo=False)
-    if finding.stated_grid:
-        return finding
-    input_spec = finding.input_spec
-    finding = finding.with_input_spec(halo=(0,) * input_spec.ndim)
-    if input_spec.tile is not None:
-        return finding
-    if stage.align is None and takes_any_size(scorer, sample):
-        finding = finding.with_input_spec(align=(1,) * input_spec.ndim)
-    if stage.detector.reach_varies:
-        return finding
-    from cascade_dask.detectors.torch_shapes import largest_input
-
-    voxels = repeated(sample, (2 * _SAMPLE_SIDE,) * input_spec.ndim)
-    largest = largest_input(lambda: whole_scores(scorer, voxels, input_spec.align or ()), voxels[0].size)
-    return dataclasses.replace(finding, largest_call=largest)
-
-
-def _all_above_one(scorer: Scorer, sample: Array, input_spec: InputSpec) -> bool:
+def _all_above_one(scorer: Scorer, sample: Array, align: Shape) -> bool:
     try:
-        return bool(whole_scores(scorer, sample, input_spec.align or ()).min() > 1)
+        return bool(whole_scores(scorer, sample, align).min() > 1)
     except Exception:
         return False  # Too small a patch for this function; the first real block is checked like any other.
 
 
-def _check_range(scorer: Scorer, sample: Array, input_spec: InputSpec, threshold: float) -> None:
-    size = (
-        np.subtract(input_spec.tile, np.multiply(input_spec.trim or 0, 2))
-        if input_spec.tile
-        else [_SAMPLE_SIDE] * input_spec.ndim
-    )
+def _check_score_range(scorer: Scorer, sample: Array, result: ProbeResult, threshold: float) -> None:
+    """Score real voxels with the stage's threshold, so that a network whose scores do not suit it is refused now."""
+    input_spec = result.input_spec
+    shape = tile_output_shape(input_spec) if input_spec.tile else (_SAMPLE_SIDE,) * input_spec.ndim
     try:
-        whole_scores(scorer, repeated(sample, tuple(size)), input_spec.align or (), threshold)
+        whole_scores(scorer, mirrored(sample, shape), result.align, threshold)
     except InputError:
         raise
     except Exception:
         return  # Too small a patch for this network; the first real block is checked like any other.
-
-
-def _speckled(voxels: Array, variant: int) -> Array:
-    """`voxels` with noise, and with boxes of every brightness, so that most detectors respond somewhere."""
-    random = np.random.default_rng(variant)
-    shape, dtype = voxels.shape[1:], voxels.dtype
-    top = float(np.iinfo(dtype).max) if dtype.kind in "iu" else max(1.0, 2 * float(np.abs(voxels).max()))
-    top = min(top, max(2.0**16, 4 * float(np.abs(voxels).max())))
-    values = voxels.astype(np.float64)
-    values += random.normal(0, max(float(values.std()), top / 4096) / 2, values.shape)
-    # Every other patch is dark and sparse, for detectors that the image's own background saturates.
-    values *= 1 - variant % 2
-    for side, share in ((11, 0.08),) if variant % 2 else ((11, 0.08), (5, 0.1), (2, 0.02)):
-        cells = Box.of(shape).cells((side,) * len(shape)).hi
-        cover: Any = np.ix_(*(np.arange(n) // side for n in shape))
-        chosen = (random.random(cells) < share)[cover]
-        levels = top * 2 ** -random.exponential(3, (len(voxels), *cells))[(slice(None), *cover)]
-        values = np.where(chosen, levels * random.uniform(0.8, 1, values.shape), values)
-    values = np.clip(values, min(float(voxels.min()), 0), top)
-    return (values if dtype.kind == "f" else values.round()).astype(dtype)
