@@ -1,4 +1,4 @@
-"""Which skipped blocks the audit runs, and what they say about recall."""
+"""The recall that follows from the objects in the audit's sample, and its confidence interval."""
 
 from __future__ import annotations
 
@@ -7,25 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cascade_dask.engine.layout import StagePlan
+from cascade_dask.audit.sample import Sample
+from cascade_dask.audit.sample import draw as draw
+from cascade_dask.engine.sample import ObjectBlocks
 from cascade_dask.geometry import Ints
-from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.image import Array
 
-FEWEST_BLOCKS = 3
 WIDE = 0.05
-"""An interval wider than this is called wide."""
+"""The user is told how to narrow an interval that is wider than this. A convention, which changes no figure."""
 _TAIL = 0.025
-_NEAR_SHARE = 0.25
-_NEAR_ODDS = 8
-
-
-class Sample(NamedTuple):
-    """Blocks, and how many of the `skipped` each stands for: one over its chance of being drawn."""
-
-    blocks: Ints
-    weights: Array
-    skipped: int
+"""The chance left on each side of a 95% interval."""
+_DIGITS = 6
+"""The shares of an object add up to 1 only after rounding to about this many digits."""
+_SEARCH_STEP = 1.25
+"""The sample size that would narrow an interval is found to within this factor."""
+_MOST_HITS = 10**5
+"""A limit on the memory of that search. So many hits give an interval far narrower than `WIDE`."""
 
 
 class Recall(NamedTuple):
@@ -36,96 +33,68 @@ class Recall(NamedTuple):
     low: float
     high: float
 
-
-def budget(share: float, blocks_run: int) -> int:
-    """How many blocks an audit samples. A gate that flagged nothing must not stop it from being enlarged."""
-    return max(math.ceil(share * max(blocks_run, 1)), FEWEST_BLOCKS)
-
-
-def draw(
-    plan: StagePlan, examined: BlockSet, near: Ints, count: int, seed: int, within: BlockSet | None = None
-) -> Sample:
-    """`count` skipped blocks of the region, or of those `within` masks. Up to a quarter are near misses."""
-    grid, random = plan.tiling.blocks, np.random.default_rng(seed)
-    if within is None:
-        inside = (
-            len(examined) if plan.area is None else int(plan.region_blocks.holds(grid.indices(examined.ids())).sum())
-        )
-        skipped = plan.region_blocks.size - inside
-    else:
-        skipped = len(within - examined)
-    count = min(count, skipped)
-    near = near[asked(plan, within, near) & ~examined.holds(near)]
-    # The very nearest all run. The next are sampled apart, if an even draw would take fewer of them.
-    each = int(count * _NEAR_SHARE / 2)
-    nearest, following = near[:each], near[each : each * (1 + _NEAR_ODDS)]
-    following = following[: len(following) * (count * _NEAR_ODDS < skipped)]
-    drawn = random.choice(following, min(each, len(following)), replace=False)
-    others = skipped - len(nearest) - len(following)
-    apart, wanted = near[: skipped - others], min(count - len(nearest) - len(drawn), others)
-    if within is None and others >= plan.region_blocks.size / 4 and wanted <= others / 4:
-        even = _by_trial(plan, examined, apart, wanted, random)
-    else:
-        among = BlockSet.covering(plan.tiling, plan.extent) if within is None else within
-        even = (among - examined - BlockSet.of(plan.tiling, apart)).sample(wanted, random)
-    strata = [(nearest, len(nearest)), (drawn, len(following)), (even, others)]
-    weights = [np.full(len(blocks), size / max(len(blocks), 1)) for blocks, size in strata]
-    return Sample(np.concatenate([blocks for blocks, _ in strata]), np.concatenate(weights), skipped)
+    @property
+    def is_wide(self) -> bool:
+        return self.high - self.low > WIDE
 
 
-def asked(plan: StagePlan, within: BlockSet | None, blocks: Ints) -> Array:
-    """Which blocks the audit speaks for."""
-    return plan.region_blocks.holds(plan.tiling.blocks.indices(blocks)) if within is None else within.holds(blocks)
-
-
-def _by_trial(plan: StagePlan, examined: BlockSet, apart: Ints, count: int, random: np.random.Generator) -> Ints:
-    """An even draw that costs nothing for the blocks that it leaves, of which a huge image has too many to list."""
-    home, grid = plan.region_blocks, plan.tiling.blocks
-    blocks = np.empty(0, np.int64)
-    while len(blocks) < count:
-        tried = grid.ids(random.integers(home.lo, home.hi, (2 * count + 8, len(home.lo))))
-        blocks = np.concatenate([blocks, tried[~examined.holds(tried) & ~np.isin(tried, apart)]])
-        blocks = blocks[np.sort(np.unique(blocks, return_index=True)[1])]
-    return blocks[:count]
-
-
-def shares(blocks: Ints, members: Ints) -> Array:
-    """How many objects each of `blocks` holds, given rows of block and object. An object's blocks share it."""
-    _, which, spans = np.unique(members[:, 1], return_inverse=True, return_counts=True)
+def objects_per_block(blocks: Ints, objects: ObjectBlocks) -> Array:
+    """How many objects each of `blocks` holds. An object that lies in n blocks counts 1/n in each."""
+    _, object_index, block_counts = np.unique(objects.id, return_inverse=True, return_counts=True)
+    shares = 1 / block_counts[object_index]
+    is_drawn = np.isin(objects.block, blocks)
     order = np.argsort(blocks)
-    place = np.searchsorted(blocks, members[:, 0], sorter=order)
-    drawn = np.isin(members[:, 0], blocks)
-    return np.bincount(order[place[drawn]], 1 / spans[which[drawn]], len(blocks))
+    places = order[np.searchsorted(blocks, objects.block[is_drawn], sorter=order)]
+    return np.bincount(places, shares[is_drawn], len(blocks))
 
 
 def recall(found: int, seen: int, weights: Array, held: Array, crowding: float) -> Recall:
-    """From the objects that the run `found`, those `seen` by the audit, and those `held` by each sampled block.
+    """Recall, from the number of objects that the run `found`, and the number of others `seen` by the audit.
 
-    The blocks that were not drawn hold a weighted sum of counts, which gets the gamma interval of Fay and Feuer
-    (1997). Its upper end allows for one more hit than was seen, of the heaviest weight, and of as many objects as
-    share a block among those found (`crowding`) or among the misses.
+    Each sampled block has one of the `weights`, and `held` so many missed objects. The blocks that were not drawn
+    hold a weighted sum of counts, which gets the gamma interval of Fay and Feuer (1997). Its upper end allows for one
+    more hit than was seen, of the heaviest weight. That hit is taken to hold as many objects as share a block among
+    those found (`crowding`), or among the misses.
     """
+    in_sample = round(float(held.sum()), _DIGITS)
+    # The Horvitz-Thompson estimate, less what the sample itself holds, and its variance under independent draws.
+    mean = float((weights - 1) @ held)
+    variance = float((weights * (weights - 1)) @ held**2)
+
+    heaviest = float(weights.max(initial=1))
+    crowding_of_misses = float(held @ held) / in_sample if in_sample else 0.0
+    hit_size = max(1.0, crowding, crowding_of_misses)
+    hit_mean = (heaviest - 1) * hit_size
+    hit_variance = heaviest * (heaviest - 1) * hit_size**2
+
+    # An object that was seen has been missed, however little of it lies in the sample.
+    missed = max(in_sample + mean, seen)
+    most_missed = max(in_sample + _gamma_quantile(1 - _TAIL, mean + hit_mean, variance + hit_variance), seen)
+    fewest_missed = max(in_sample + _gamma_quantile(_TAIL, mean, variance), seen)
+
+    def recall_if(count: float) -> float:
+        return found / (found + count) if count else 1.0
+
+    return Recall(missed, recall_if(missed), low=recall_if(most_missed), high=recall_if(fewest_missed))
+
+
+def _gamma_quantile(level: float, mean: float, variance: float) -> float:
+    """A quantile of the gamma distribution that has this mean and variance."""
     from scipy.special import gammaincinv
 
-    def quantile(level: float, mean: float, variance: float) -> float:
-        return float(gammaincinv(mean**2 / variance, level) * variance / mean) if mean > 0 else 0.0
-
-    heaviest, known = float(weights.max(initial=1)), round(float(held.sum()), 6)
-    lump = max(1.0, crowding, float(held @ held) / known if known else 0.0)
-    mean, variance = float((weights - 1) @ held), float((weights * (weights - 1)) @ held**2)
-    most = quantile(1 - _TAIL, mean + (heaviest - 1) * lump, variance + heaviest * (heaviest - 1) * lump**2)
-    missed = [max(known + unseen, seen) for unseen in (mean, most, quantile(_TAIL, mean, variance))]
-    estimate, low, high = (found / (found + count) if count else 1.0 for count in missed)
-    return Recall(missed[0], estimate, low, high)
+    if mean <= 0:
+        return 0.0
+    return float(gammaincinv(mean**2 / variance, level) * variance / mean)
 
 
 def blocks_to_narrow(found: int, missed: float, sample: Sample, crowding: float) -> int:
     """About how large an even sample makes the interval no longer wide, if misses are as common as estimated."""
     count = max(len(sample.blocks), 1)
-    while (count := math.ceil(count * 1.25)) < sample.skipped:
+    while (count := math.ceil(count * _SEARCH_STEP)) < sample.skipped:
         weight = sample.skipped / count
-        hits = min(round(missed / weight / crowding), 10**5)
-        bounds = recall(found, 0, np.full(hits + 1, weight), np.append(np.full(hits, crowding), 0), crowding)
-        if bounds.high - bounds.low <= WIDE:
+        hits = min(round(missed / weight / crowding), _MOST_HITS)
+        # Empty blocks add nothing but their weight, so one stands for all of them.
+        held = np.append(np.full(hits, crowding), 0)
+        if not recall(found, 0, np.full(len(held), weight), held, crowding).is_wide:
             return count
     return sample.skipped

@@ -1,4 +1,4 @@
-"""Chooses thresholds, and the rules of a learned gate, from a weighted sample of objects."""
+"""Chooses a gate's threshold, and a learned gate's rules, from a weighted sample of objects."""
 
 from __future__ import annotations
 
@@ -12,38 +12,88 @@ from cascade_dask.geometry import Ints
 from cascade_dask.image import Array
 
 FEWEST_OBJECTS = 3
-# Of the misses that are allowed, this share may be seen in the sample, and as much again is left to its tail.
-# The rest is kept back for the luck of the sample.
-_SPENT = 0.3
-_TAIL_OBJECTS = 30
-_FREE_BLOCKS = 1.15
-_MAX_RULES = 3
+"""The fewest objects that a threshold is fitted to: one marks where the tail ends, and two give its width."""
+
+# The threshold.
+_MISS_SHARE = 0.3
+"""Of the misses allowed, this share may be seen in the sample, and as much again is left to the fitted tail. The rest
+is kept back for sampling error. A guess."""
+_TAIL_PART = 5
+_MOST_TAIL_OBJECTS = 30
+"""The tail is fitted to the faintest fifth of the objects, and to no more than this many. Both are guesses."""
+_STANDARD_ERRORS = 2
+"""The tail's width is raised by this many of its standard errors, as for the upper end of a 95% interval."""
+_BELOW_FAINTEST = 0.99
+"""The threshold is at most this share of the faintest kept object's score. Any value just under 1 would do."""
+_FREE_GROWTH = 1.15
+"""A threshold is lowered for as long as it flags no more than this many times the blocks. A guess."""
+_TIE_MARGIN = 1e-3
+"""A lowered threshold stays this far above a block's score, so that rounding does not flag all that tie with it."""
+
+# The rules of a learned gate. All are guesses.
+_MOST_RULES = 3
+_FIRST_RULES_TRIED = 3
+"""Further rules are tried beside this many of the best single ones."""
+_RULE_LOSS_RATIO = 0.8
+"""A further rule must bring the loss down to this share, which chance seldom does."""
+_GOOD_LOSS_RATIO = 2
+_GOOD_LOSS_SLACK = 1e-3
+"""A fit is kept if its loss is within the ratio of the best one's, plus the slack."""
 _RIVALS = 4
-_RANKED = 2**13
+_RIVAL_RATIO = 4
+"""The rivals are the few tightest fits, if they flag within this ratio of the blocks that the tightest does."""
+
+# The scale of scores.
+_QUARTILES = (0.25, 0.75)
+"""Where gating pays, objects lie in few blocks, so both of these quantiles are the background's."""
+_LEAST_SPREAD_SHARE = 1e-4
+_LEAST_SPREAD = np.float32(1e-12)
+"""A blank background has no spread. It gets a share of the scores' range, and never 0. Any small values would do."""
+_BLOCKS_RANKED = 2**13
+"""About this many blocks stand for all in a quantile or a ranking. That saves time, and resolves `_GOOD_LOSS_SLACK`."""
 
 
-class Objects(NamedTuple):
-    """`block` lists the surveyed blocks of each object in turn, from `first`. Each stands for `weight` objects."""
+class SampledObjects(NamedTuple):
+    """The objects of a sample, each with the surveyed blocks that it lies in.
 
-    block: Ints
-    first: Ints
-    weight: Array
+    Attributes:
+        blocks: The blocks of each object in turn, as indices into a row of block scores.
+        starts: Where each object's entries begin in `blocks`.
+        weights: How many of the image's objects each stands for.
+    """
+
+    blocks: Ints
+    starts: Ints
+    weights: Array
+
+    @classmethod
+    def none(cls) -> SampledObjects:
+        return cls(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
+
+    @property
+    def size(self) -> int:
+        return len(self.weights)
 
     def best(self, scores: Array) -> Array:
-        """Each object's highest score. One flagged block is enough, since following finds the rest."""
-        return np.maximum.reduceat(scores[..., self.block], self.first, axis=-1)
+        """Each object's highest block score. One flagged block is enough, since following finds the rest."""
+        return np.maximum.reduceat(scores[..., self.blocks], self.starts, axis=-1)
 
     def share_run(self, flagged: Array) -> float:
-        """The share of blocks that are flagged, or followed into."""
-        spans = np.diff(self.first, append=len(self.block))
-        followed = (np.repeat(self.weight * self.best(flagged), spans) * ~flagged[self.block]).sum()
+        """The estimated share of blocks that are flagged, or followed into."""
+        block_counts = np.diff(self.starts, append=len(self.blocks))
+        entry_weights = np.repeat(self._weights_if_found(flagged), block_counts)
+        followed = np.where(flagged[self.blocks], 0.0, entry_weights).sum()
         return min(float((np.count_nonzero(flagged) + followed) / len(flagged)), 1.0)
 
     def recall(self, flagged: Array) -> float:
-        return float(self.weight @ self.best(flagged) / self.weight.sum())
+        """The estimated share of objects that have a flagged block."""
+        return float(np.dot(self.weights, self.best(flagged)) / self.weights.sum())
+
+    def _weights_if_found(self, flagged: Array) -> Array:
+        return np.where(self.best(flagged), self.weights, 0.0)
 
 
-class Scaled(NamedTuple):
+class ScaledScores(NamedTuple):
     """Rows of block scores as `(score - base) / spread`: 0 is a quiet block, and 1 the background's own variation."""
 
     scores: Array
@@ -51,78 +101,131 @@ class Scaled(NamedTuple):
     spread: Array
 
     @classmethod
-    def of(cls, raw: Array) -> Scaled:
-        base, upper = np.quantile(raw[:, :: len(raw[0]) // _RANKED | 1], [0.25, 0.75], axis=1, method="lower")
-        spread = np.maximum(upper - base, np.maximum(1e-4 * (raw.max(axis=1) - base), np.float32(1e-12)))
+    def of(cls, raw: Array) -> ScaledScores:
+        base, upper = np.quantile(_thinned(raw), _QUARTILES, axis=1, method="lower")
+        least_spread = np.maximum(_LEAST_SPREAD_SHARE * (raw.max(axis=1) - base), _LEAST_SPREAD)
+        spread = np.maximum(upper - base, least_spread)
         return cls((raw - base[:, None]) / spread[:, None], base, spread)
 
 
-class Fit(NamedTuple):
-    """The highest of some `rows` must pass `threshold`. `loss` is how many blocks outrank the average object."""
+Rows = tuple[int, ...]
 
-    rows: tuple[int, ...]
+
+class Fit(NamedTuple):
+    """A gate that flags a block if the highest of some `rows` of its scaled scores passes `threshold`.
+
+    Attributes:
+        share: The share of blocks that the last stage would then run.
+        loss: The share of blocks that score as high as the average object.
+    """
+
+    rows: Rows
     threshold: float
     share: float
     loss: float
 
 
-def threshold_for(scores: Array, objects: Objects, misses: float) -> float:
-    """A scaled threshold that should leave under `misses` of all objects at or below it. It is -inf if none does.
+def fits(scaled: Array, objects: SampledObjects, misses: float, combine: bool) -> list[Fit]:
+    """The good fits to rows of `scaled` scores, each meant to miss under the share `misses` of objects.
 
-    The faintest objects of the sample are not the faintest of the image. So a log-normal tail is fitted to them,
-    and is taken to be wider the fewer they are.
+    Each row is tried alone. With `combine` so are a few together, which suits objects of more than one look.
     """
-    own = objects.best(scores).astype(np.float64)
-    order = np.argsort(own, kind="stable")
-    weights = objects.weight[order] / objects.weight.sum()
-    given_up = int(np.searchsorted(np.cumsum(weights), _SPENT * misses, "right"))
-    own, weights = own[order][given_up:], weights[given_up:]
-    if len(own) < FEWEST_OBJECTS or own[0] <= 0:
+    losses: dict[Rows, float] = {(row,): _loss(scores, objects) for row, scores in enumerate(scaled)}
+    if combine:
+        for rows in sorted(losses, key=losses.__getitem__)[:_FIRST_RULES_TRIED]:
+            losses |= _with_further_rows(scaled, objects, rows, losses[rows])
+    # A gate that ranks objects poorly can only have a good threshold by luck.
+    worst_loss = _GOOD_LOSS_RATIO * min(losses.values()) + _GOOD_LOSS_SLACK
+    good = {rows: highest(scaled, rows) for rows, loss in losses.items() if loss <= worst_loss}
+    thresholds = {rows: threshold_for(scores, objects, misses) for rows, scores in good.items()}
+    least_flagged = _flagged_by_rivals(good, thresholds) if combine else 0
+    found = []
+    for rows, scores in good.items():
+        threshold = _lowered(thresholds[rows], scores, least_flagged)
+        found.append(Fit(rows, threshold, objects.share_run(scores > threshold), losses[rows]))
+    return found
+
+
+def highest(scaled: Array, rows: Rows) -> Array:
+    """Each block's highest score in `rows`."""
+    return np.asarray(scaled[list(rows)].max(axis=0))
+
+
+def _with_further_rows(scaled: Array, objects: SampledObjects, rows: Rows, loss: float) -> dict[Rows, float]:
+    """The losses of `rows` with one more row, and another, for as long as the best one to add helps much."""
+    losses = {}
+    while len(rows) < _MOST_RULES:
+        scores = highest(scaled, rows)
+        losses_by_row = [_loss(np.maximum(scores, other), objects) for other in scaled]
+        best = int(np.argmin(losses_by_row))
+        if losses_by_row[best] > _RULE_LOSS_RATIO * loss:
+            break
+        rows = (*rows, best)
+        loss = losses_by_row[best]
+        losses[rows] = loss
+    return losses
+
+
+def _flagged_by_rivals(scores: dict[Rows, Array], thresholds: dict[Rows, float]) -> int:
+    """How many blocks the tightest fits flag on average.
+
+    The tightest of many thresholds is also the luckiest, so each is lowered until it flags this many.
+    """
+    counts = sorted(np.count_nonzero(scores[rows] > value) for rows, value in thresholds.items() if value > -math.inf)
+    rivals = [count for count in counts[:_RIVALS] if count <= _RIVAL_RATIO * counts[0]]
+    return int(np.mean(rivals)) if rivals else 0
+
+
+def threshold_for(scores: Array, objects: SampledObjects, misses: float) -> float:
+    """A scaled threshold that should leave under `misses` of all objects at or below it. It is -inf if none does."""
+    object_scores = objects.best(scores).astype(np.float64)
+    order = np.argsort(object_scores, kind="stable")
+    shares = objects.weights[order] / objects.weights.sum()
+    given_up = int(np.searchsorted(np.cumsum(shares), _MISS_SHARE * misses, "right"))
+    kept = object_scores[order][given_up:]
+    if len(kept) < FEWEST_OBJECTS or kept[0] <= 0:
         return -math.inf
-    count = int(np.clip(len(own) // 5, FEWEST_OBJECTS - 1, _TAIL_OBJECTS))
-    logs, share = np.log(own[: count + 1]), float(weights[:count].sum())
-    excess, normal = float(weights[:count] @ (logs[-1] - logs[:-1])) / share, NormalDist()
-    edge = normal.inv_cdf(share)
-    deviation = excess / (edge + normal.pdf(edge) / share) * (1 + 2 / math.sqrt(count))
-    tail = math.exp(logs[-1] - deviation * max(edge - normal.inv_cdf(_SPENT * misses), 0))
-    threshold = min(tail, 0.99 * float(own[0]))
+    threshold = min(_tail_quantile(kept, shares[given_up:], _MISS_SHARE * misses), _BELOW_FAINTEST * float(kept[0]))
     # Where objects stand well clear of the background, a much lower threshold costs almost nothing.
-    return _lowered(threshold, scores, int(np.count_nonzero(scores > threshold) * _FREE_BLOCKS))
+    return _lowered(threshold, scores, int(np.count_nonzero(scores > threshold) * _FREE_GROWTH))
+
+
+def _tail_quantile(scores: Array, shares: Array, level: float) -> float:
+    """The score below which the share `level` of all objects lies, from ascending `scores` and their `shares`.
+
+    The faintest objects of the sample are not the faintest of the image. So a log-normal tail is fitted to them, and
+    is taken to be wider the fewer they are.
+    """
+    count = int(np.clip(len(scores) // _TAIL_PART, FEWEST_OBJECTS - 1, _MOST_TAIL_OBJECTS))
+    logs = np.log(scores[: count + 1])
+    tail_end = logs[-1]
+    tail_share = float(shares[:count].sum())
+    mean_depth = float(shares[:count] @ (tail_end - logs[:-1])) / tail_share
+    normal = NormalDist()
+    z_end = normal.inv_cdf(tail_share)
+    # A standard normal's values below z lie, on average, z + pdf(z) / cdf(z) below it.
+    deviation = mean_depth / (z_end + normal.pdf(z_end) / tail_share)
+    # Depths are about exponential, so the mean of n has a relative standard error of about 1 / sqrt(n).
+    deviation *= 1 + _STANDARD_ERRORS / math.sqrt(count)
+    return math.exp(tail_end - deviation * max(z_end - normal.inv_cdf(level), 0))
 
 
 def _lowered(threshold: float, scores: Array, count: int) -> float:
-    """`threshold`, or a lower one if that flags fewer than `count` blocks that stand out from the quiet ones."""
+    """`threshold`, or if that is lower, one that flags up to `count` blocks and none of the quiet ones."""
     rank = min(count, len(scores) - 1)
-    level = max(float(-np.partition(-scores, rank)[rank]), 0.0)
-    return min(threshold, level + 1e-3 * (level + 1))
+    first_unflagged = max(float(-np.partition(-scores, rank)[rank]), 0.0)
+    return min(threshold, first_unflagged + _TIE_MARGIN * (first_unflagged + 1))
 
 
-def _loss(scores: Array, objects: Objects) -> float:
-    ranked = np.sort(scores[:: len(scores) // _RANKED | 1])
-    above = len(ranked) - np.searchsorted(ranked, objects.best(scores))
-    return float(objects.weight @ above / objects.weight.sum() / len(ranked))
+def _loss(scores: Array, objects: SampledObjects) -> float:
+    """The share of blocks that score at least as high as an object, averaged over the objects."""
+    ranked = np.sort(_thinned(scores))
+    as_high = len(ranked) - np.searchsorted(ranked, objects.best(scores))
+    return float(objects.weights @ as_high / objects.weights.sum() / len(ranked))
 
 
-def fits(scaled: Array, objects: Objects, misses: float, combine: bool) -> list[Fit]:
-    """Each row of `scaled` alone. With `combine` also a few together, which suits objects of more than one look."""
-    rows = range(len(scaled))
-    losses: dict[tuple[int, ...], float] = {(row,): _loss(scaled[row], objects) for row in rows}
-    for chosen in sorted(losses, key=losses.__getitem__)[: 3 * combine]:
-        while len(chosen) < _MAX_RULES:
-            scores = scaled[list(chosen)].max(axis=0)
-            wider = {(*chosen, row): _loss(np.maximum(scores, scaled[row]), objects) for row in rows}
-            best = min(wider, key=wider.__getitem__)
-            if wider[best] > 0.8 * losses[chosen]:
-                break
-            losses[best], chosen = wider[best], best
-    # A gate that ranks objects poorly can only have a good threshold by luck.
-    good = {
-        key: scaled[list(key)].max(axis=0) for key, loss in losses.items() if loss <= 2 * min(losses.values()) + 1e-3
-    }
-    thresholds = {key: threshold_for(scores, objects, misses) for key, scores in good.items()}
-    # The tightest of many thresholds is also the luckiest, so each must flag as much as its close rivals do.
-    counts = sorted(np.count_nonzero(good[key] > value) for key, value in thresholds.items() if value > -math.inf)
-    rivals = [count for count in counts[:_RIVALS] if count <= _RIVALS * counts[0]]
-    least = int(np.mean(rivals)) if combine and rivals else 0
-    lowered = {key: _lowered(value, good[key], least) for key, value in thresholds.items()}
-    return [Fit(key, value, objects.share_run(good[key] > value), losses[key]) for key, value in lowered.items()]
+def _thinned(scores: Array) -> Array:
+    """The scores of about `_BLOCKS_RANKED` evenly spaced blocks."""
+    # An odd step does not fall in with the rows of a tile, whose sides are powers of two.
+    step = (scores.shape[-1] // _BLOCKS_RANKED) | 1
+    return scores[..., ::step]

@@ -1,9 +1,10 @@
-"""Calibration as the first step of a run, whose sampled blocks the run then keeps."""
+"""Calibration as the first step of a run, which then keeps the sampled blocks."""
 
 import dataclasses
+from typing import TypedDict
 
-from cascade_dask.calibration.study import Study
-from cascade_dask.calibration.tune import calibrated, tell
+from cascade_dask.calibration.calibrate import calibrate, check_plan
+from cascade_dask.calibration.decision import Decision, calibrated, warn_if_dense
 from cascade_dask.cascade import Cascade
 from cascade_dask.engine.plan import resolve
 from cascade_dask.engine.probe.result import ProbeResult
@@ -14,16 +15,25 @@ from cascade_dask.image import Image
 from cascade_dask.storage import names
 
 
+class _Saved(TypedDict):
+    """A run's calibration.json. `fine` is the last stage's probe result, from which the sampled blocks follow."""
+
+    decision: Decision
+    fine: dict[str, object]
+
+
 def calibrate_once(
     executor: Executor, store: RunStore, cascade: Cascade, image: Image, region: Box | None, recall: float
 ) -> tuple[Cascade, ProbeResult]:
-    """The tuned cascade, and its last stage's probe. The choice is made once, and kept for later attempts."""
-    saved = None if store.claim.is_new else store.folder.read_json(names.CALIBRATION)
+    """The tuned cascade, and its last stage's probe result. The choice is made once, and kept for later attempts."""
+    saved: _Saved | None = None if store.claim.is_new else store.folder.read_json(names.CALIBRATION)
     if saved is None:
         plan = resolve(cascade, image, region, executor)
-        study = Study(executor, plan, store.claim, recall, store.progress, store.image_check.begin)
-        saved = {"decision": study.decide(), "fine": dataclasses.asdict(plan.probes[-1])}
+        check_plan(plan)
+        store.image_check.begin()
+        decision = calibrate(executor, plan, store.claim, recall, store.progress)
+        saved = _Saved(decision=decision, fine=dataclasses.asdict(plan.probes[-1]))
         store.folder.write_json(names.CALIBRATION, saved)
         store.samples_are_verified = True
-    tell(saved["decision"])
+    warn_if_dense(saved["decision"])
     return calibrated(cascade, saved["decision"]), ProbeResult.restored(saved["fine"])

@@ -3,113 +3,123 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import uuid
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cascade_dask.calibration.gates import with_gates
-from cascade_dask.calibration.study import Study
-from cascade_dask.cascade import CalibrationSummary, Cascade, Stage
-from cascade_dask.engine.layout import StagePlan
+from cascade_dask.calibration import decision as typed
+from cascade_dask.calibration.block_size import better_block, cost_per_voxel
+from cascade_dask.calibration.calibrate import calibrate, check_plan
+from cascade_dask.calibration.decision import Decision, warn_if_dense
+from cascade_dask.calibration.rounds import sample_table
+from cascade_dask.cascade import Cascade, Stage
 from cascade_dask.engine.plan import Plan, resolve
-from cascade_dask.engine.probe.result import ProbeResult
-from cascade_dask.errors import CascadeWarning
 from cascade_dask.executor.base import Executor
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Array
 from cascade_dask.progress import Progress
 from cascade_dask.results.claim import Claim
+from cascade_dask.results.table_reading import read_table
 from cascade_dask.storage.folder import Folder
 
-# What a call costs besides its voxels, counted in voxels.
-_CALL_VOXELS = 2**15
-_WORTH_REBLOCKING = 0.8
+
+class _Calibration(NamedTuple):
+    """The decision for a plan, and a block for its last stage that promises to cost much less."""
+
+    plan: Plan
+    decision: Decision
+    better_block: Shape | None
+
+    @property
+    def cost(self) -> float:
+        """What the last stage is expected to cost for each voxel of the image."""
+        return self.decision["fine_share"] * cost_per_voxel(self.plan.last)
 
 
-def tune(executor: Executor, run_plan: Plan, scratch: Folder, recall: float, progress: Progress) -> Cascade:
-    """Calibrate a plan's cascade, and once more at another block size if that promises to cost much less."""
-    cascade, image = run_plan.cascade, run_plan.image
-    found: list[tuple[float, Cascade, dict[str, Any]]] = []
-    while True:
-        with _scratch_claim(scratch) as held:
-            study = Study(executor, run_plan, held, recall, progress, held.begin)
-            decision, plan, last = study.decide(), study.plan, cascade.stages[-1]
-            is_left = _needs_no_block(last, run_plan.probes[-1])
-            is_free = last.block is None and not (decision["dense"] or is_left or any(plan.window.tile))
-            better = _best_block(plan, study.object_size()) if is_free else None
-        block = plan.tiling.blocks.cell
-        spatial = len(image.spatial_axes)
-        if last.block is None and not is_left:
-            cascade = _with_last(cascade, block=block[-spatial:], halo=_tuned_halo(last, plan.window.halo[-spatial:]))
-        found.append((decision["fine_share"] * _call_cost(plan, block) / math.prod(block), cascade, decision))
-        if better is None:
-            break
-        cascade = _with_last(cascade, block=better[-spatial:])
-        run_plan = resolve(cascade, image, run_plan.region, executor)
-    cost, cascade, decision = min(found, key=lambda item: item[0])
-    if cost < found[0][0]:
-        # Against the dense run with the block that it would have had.
-        decision["speed_up"] *= found[0][0] / found[0][2]["fine_share"] * decision["fine_share"] / cost
-    decision["blocks_sampled"] = sum(item[2]["blocks_sampled"] for item in found)
-    tell(decision)
-    return calibrated(cascade, decision)
+def tune(executor: Executor, plan: Plan, scratch: Folder, recall: float, progress: Progress) -> Cascade:
+    """The plan's cascade with calibrated gates, and with a block for a last stage that has none.
+
+    It is calibrated a second time if another block promises to cost much less, and the cheaper of the two is kept.
+    """
+    first = _calibrate_in_scratch(executor, plan, scratch, recall, progress)
+    cascade = _with_stated_block(plan) if _may_state_block(plan) else plan.cascade
+    decision = first.decision
+    if first.better_block is not None:
+        reblocked = _with_last(cascade, dataclasses.replace(cascade.stages[-1], block=first.better_block))
+        second_plan = resolve(reblocked, plan.image, plan.region, executor)
+        second = _calibrate_in_scratch(executor, second_plan, scratch, recall, progress)
+        blocks_sampled = first.decision["blocks_sampled"] + second.decision["blocks_sampled"]
+        if second.cost < first.cost:
+            cascade = reblocked
+            decision = second.decision
+            # The speed-up is against the dense run, which would have had the first block.
+            decision["speed_up"] *= cost_per_voxel(plan.last) / cost_per_voxel(second_plan.last)
+        decision["blocks_sampled"] = blocks_sampled
+    warn_if_dense(decision)
+    return typed.calibrated(cascade, decision)
 
 
-def calibrated(cascade: Cascade, decision: dict[str, Any]) -> Cascade:
-    figures = {key: value for key, value in decision.items() if key != "gates"}
-    return dataclasses.replace(with_gates(cascade, decision["gates"]), calibration=cast(CalibrationSummary, figures))
+def calibrated(cascade: Cascade, decision: Any) -> Cascade:
+    return typed.calibrated(cascade, decision)
 
 
-def tell(figures: Mapping[str, Any]) -> None:
-    if figures["dense"]:
-        warnings.warn(figures["notes"][0], CascadeWarning, stacklevel=3)
+def _calibrate_in_scratch(
+    executor: Executor, plan: Plan, scratch: Folder, recall: float, progress: Progress
+) -> _Calibration:
+    check_plan(plan)
+    with _scratch_claim(scratch) as claim:
+        claim.begin()
+        decision = calibrate(executor, plan, claim, recall, progress)
+        if decision["dense"] or not _may_state_block(plan) or any(plan.last.window.tile):
+            return _Calibration(plan, decision, None)
+        block = better_block(plan.last, _median_object_size(plan, claim))
+    return _Calibration(plan, decision, None if block is None else _spatial(plan, block))
 
 
 @contextmanager
 def _scratch_claim(scratch: Folder) -> Iterator[Claim]:
+    """A claim on a new folder in `scratch`, which is removed afterwards."""
     token = uuid.uuid4().hex[:12]
     name = f"calibration-{token}"
     try:
-        held = Claim(scratch.inside(name), {}, token, token)
-        yield held
+        yield Claim(scratch.inside(name), {}, token, token)
     finally:
         scratch.remove(name)
 
 
-def _with_last(cascade: Cascade, **changes: Any) -> Cascade:
-    last = dataclasses.replace(cascade.stages[-1], **changes)
+def _median_object_size(plan: Plan, claim: Claim) -> Array:
+    """The median extent of the sampled objects along each axis, in voxels of the last stage."""
+    table = read_table(claim.folder, sample_table(claim))
+    extents = [(table[f"{axis}_max"] - table[f"{axis}_min"]).median() for axis in plan.image.axes]
+    return np.divide(extents, plan.last.stage.level.factors)
+
+
+def _may_state_block(plan: Plan) -> bool:
+    """Whether the last stage has no block, and can be given one.
+
+    Beside a halo, a block makes a stated grid, whose seams no later image would put right.
+    """
+    last = plan.cascade.stages[-1]
+    halo_may_not_hold = plan.probes[-1].is_global or (last.model.reach_varies and bool(np.any(last.halo)))
+    return last.block is None and not halo_may_not_hold
+
+
+def _with_stated_block(plan: Plan) -> Cascade:
+    """The plan's cascade, with the block that its last stage was given by default."""
+    last = plan.cascade.stages[-1]
+    # A function's reach can depend on the objects, so each image measures its own halo.
+    halo = None if last.halo is None or last.model.reach_varies else _spatial(plan, plan.last.window.halo)
+    block = _spatial(plan, plan.last.tiling.blocks.cell)
+    return _with_last(plan.cascade, dataclasses.replace(last, block=block, halo=halo))
+
+
+def _spatial(plan: Plan, shape: Shape) -> Shape:
+    """The entries for the spatial axes, which are those that a recipe gives."""
+    return shape[-len(plan.image.spatial_axes) :]
+
+
+def _with_last(cascade: Cascade, last: Stage) -> Cascade:
     return dataclasses.replace(cascade, stages=[*cascade.stages[:-1], last])
-
-
-def _needs_no_block(stage: Stage, finding: ProbeResult) -> bool:
-    """Whether a block would make the stage's halo a stated grid, which no later image could put right."""
-    return finding.is_global or (stage.model.reach_varies and bool(np.any(stage.halo)))
-
-
-def _tuned_halo(stage: Stage, used: Shape) -> Shape | None:
-    """The halo to state beside a block. A function's reach can depend on the objects, so each image measures it."""
-    return None if stage.halo is None or stage.model.reach_varies else used
-
-
-def _call_cost(plan: StagePlan, block: Shape) -> float:
-    read = np.minimum(np.add(block, np.multiply(plan.window.halo, 2)), plan.stage.level.shape)
-    return float(read.prod()) + _CALL_VOXELS
-
-
-def _best_block(plan: StagePlan, size: Array) -> Shape | None:
-    """Small blocks hug objects of `size`; large ones waste less on halos. None if the present one is about best."""
-    block, align = np.array(plan.tiling.blocks.cell), np.array(plan.window.align)
-    own = np.arange(len(block)) >= len(block) - plan.window.ndim
-
-    def cost(shape: Shape) -> float:
-        touched = np.minimum(1 + size / shape, np.ceil(np.divide(plan.stage.level.shape, shape)))
-        return float(touched.prod()) * _call_cost(plan, shape)
-
-    scaled = (np.minimum(np.ceil(block * factor / align) * align, plan.stage.level.shape) for factor in (0.25, 0.5, 2))
-    best = min((tuple(np.where(own, shape, block).astype(int).tolist()) for shape in scaled), key=cost)
-    return best if cost(best) < _WORTH_REBLOCKING * cost(plan.tiling.blocks.cell) else None

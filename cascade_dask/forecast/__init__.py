@@ -1,1 +1,1 @@
-"""What a run would do and cost, before it does it."""
+"""What a run would do and cost, estimated from a few blocks before it starts."""

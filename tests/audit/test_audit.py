@@ -65,7 +65,7 @@ def tallied(block):
     return block
 
 
-@pytest.mark.parametrize("dies_in", [None, "Audit.__init__", "RunStore.write_mask"])
+@pytest.mark.parametrize("dies_in", [None, "run_sample", "RunStore.write_mask"])
 def test_a_finished_run_gets_a_larger_audit_and_nothing_else_runs(run, monkeypatch, dies_in):
     state.calls, levels = 0, half_blind()
     stages = [cascade().stages[0], cd.Stage(tallied, block=8, halo=0)]

@@ -1,0 +1,97 @@
+"""Runs a few blocks of a stage in this process, to time them and to see what they flag."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from cascade_dask.engine.detect import Detection, detection_for
+from cascade_dask.engine.layout import StagePlan
+from cascade_dask.engine.scorers import loaded_scorer
+from cascade_dask.errors import InputError
+from cascade_dask.executor import devices
+from cascade_dask.forecast.decoding import Decoding
+from cascade_dask.geometry import Ints
+from cascade_dask.geometry.blocks import BlockSet
+
+GPU_FLOPS = 2e13
+"""What a GPU is taken to sustain, where this machine has none to time. A round guess for a recent card."""
+
+# These limits keep a forecast to a few seconds.
+MOST_BLOCKS_TRIED = 32
+_SINGLE_BLOCKS_SECONDS = 0.25
+_NEIGHBOURS_SECONDS = 1.0
+
+
+class Timing(NamedTuple):
+    """What some blocks of a stage showed.
+
+    Attributes:
+        seconds: The time of one block in this process.
+        gpu_seconds: The time of one block on a GPU, if the detector uses one.
+        flagged: For a gate, the next stage's blocks that they flag.
+    """
+
+    blocks_tried: int
+    seconds: float
+    gpu_seconds: float | None
+    flagged: BlockSet | None
+
+
+def time_blocks(plan: StagePlan, following: StagePlan | None, blocks: Ints, decoding: Decoding) -> Timing:
+    """Run as many of `blocks` as a moment allows, and at least two if there are. `following` is the next stage."""
+    flagged = None if following is None else BlockSet(following.tiling)
+    times = []
+    with loaded_scorer(plan.stage) as scorer:
+        detection = detection_for(plan, scorer, InputError)
+        started = time.perf_counter()
+        for block in blocks[:MOST_BLOCKS_TRIED]:
+            block_seconds, found = decoding.timed(functools.partial(detection.runs, [block[None]]))
+            times.append(block_seconds)
+            if following is not None and flagged is not None:
+                flagged.add(plan.footprint(*detection.bounds(found), following))
+            if len(times) > 1 and time.perf_counter() - started > _SINGLE_BLOCKS_SECONDS:
+                break
+        # The first call warms caches and the device.
+        seconds = float(np.mean(times[1:] if len(times) > 1 else times))
+        if plan.stage.index == 0:
+            seconds = _seconds_among_neighbours(detection, int(blocks[0]), seconds, decoding)
+        return Timing(len(times), seconds, _gpu_seconds(detection, int(blocks[0]), seconds), flagged)
+
+
+def _seconds_among_neighbours(detection: Detection, block: int, seconds_alone: float, decoding: Decoding) -> float:
+    """The time of a block that runs together with others of its group.
+
+    The first stage runs all of its blocks, so they share the chunks that a lone one must decode by itself.
+    """
+    plan = detection.plan
+    groups, _ = plan.tiling.split(np.array([block]))
+    neighbours = plan.tiling.groups.box(int(groups[0])).intersect(plan.extent).cells(plan.tiling.blocks.cell)
+    while neighbours.size > 1 and neighbours.size * seconds_alone > _NEIGHBOURS_SECONDS:
+        axis = int(np.argmax(neighbours.shape))
+        neighbours = neighbours.along(axis, neighbours.lo[axis], neighbours.hi[axis] - neighbours.shape[axis] // 2)
+    if neighbours.size == 1:
+        return seconds_alone
+    ids = plan.tiling.blocks.ids(np.array(list(neighbours.points())))
+    seconds, _ = decoding.timed(lambda: detection.runs([ids]))
+    return seconds / neighbours.size
+
+
+def _gpu_seconds(detection: Detection, block: int, seconds_here: float) -> float | None:
+    """A block's time on a GPU: as measured if this machine has one, or else from the network's arithmetic."""
+    if not detection.plan.stage.detector.uses_gpu:
+        return None
+    if devices.visible_gpus():
+        return seconds_here
+    if "torch" not in sys.modules:
+        return None  # The detector has run, so it uses another library, whose operations cannot be counted.
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter:
+        detection.runs([np.array([block])])
+    operations = counter.get_total_flops()
+    return operations / GPU_FLOPS if operations else None
