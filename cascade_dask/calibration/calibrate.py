@@ -14,7 +14,7 @@ from cascade_dask.calibration.candidates import Candidates, find_candidates, mas
 from cascade_dask.calibration.decision import Decision, GateChoice, with_gates
 from cascade_dask.calibration.fit import FEWEST_OBJECTS, SampledObjects
 from cascade_dask.calibration.rounds import Sampled, sample_in_rounds
-from cascade_dask.calibration.select import FittedGate, cheapest_gates
+from cascade_dask.calibration.selection import FittedGate, cheapest_gates
 from cascade_dask.calibration.survey import Survey
 from cascade_dask.engine.journal import Journal
 from cascade_dask.engine.plan import Plan

@@ -81,16 +81,14 @@ class SampledObjects(NamedTuple):
     def share_run(self, flagged: Array) -> float:
         """The estimated share of blocks that are flagged, or followed into."""
         block_counts = np.diff(self.starts, append=len(self.blocks))
-        entry_weights = np.repeat(self._weights_if_found(flagged), block_counts)
+        weights_of_found = np.where(self.best(flagged), self.weights, 0.0)
+        entry_weights = np.repeat(weights_of_found, block_counts)
         followed = np.where(flagged[self.blocks], 0.0, entry_weights).sum()
         return min(float((np.count_nonzero(flagged) + followed) / len(flagged)), 1.0)
 
     def recall(self, flagged: Array) -> float:
         """The estimated share of objects that have a flagged block."""
         return float(np.dot(self.weights, self.best(flagged)) / self.weights.sum())
-
-    def _weights_if_found(self, flagged: Array) -> Array:
-        return np.where(self.best(flagged), self.weights, 0.0)
 
 
 class ScaledScores(NamedTuple):

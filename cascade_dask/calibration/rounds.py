@@ -9,7 +9,7 @@ import numpy as np
 from cascade_dask.calibration.candidates import Candidates
 from cascade_dask.calibration.fit import FEWEST_OBJECTS, SampledObjects
 from cascade_dask.calibration.sampling import Sample, ranks_of
-from cascade_dask.calibration.select import MOST_WORK_SHARE, FittedGate, best_ranking_gates
+from cascade_dask.calibration.selection import MOST_WORK_SHARE, FittedGate, best_ranking_gates
 from cascade_dask.engine.journal import Journal
 from cascade_dask.engine.sample import run_sample
 from cascade_dask.engine.stage_scan import StageScan

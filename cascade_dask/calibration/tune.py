@@ -6,14 +6,13 @@ import dataclasses
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from cascade_dask.calibration import decision as typed
 from cascade_dask.calibration.block_size import better_block, cost_per_voxel
 from cascade_dask.calibration.calibrate import calibrate, check_plan
-from cascade_dask.calibration.decision import Decision, warn_if_dense
+from cascade_dask.calibration.decision import Decision, calibrated, warn_if_dense
 from cascade_dask.calibration.rounds import sample_table
 from cascade_dask.cascade import Cascade, Stage
 from cascade_dask.engine.plan import Plan, resolve
@@ -59,11 +58,7 @@ def tune(executor: Executor, plan: Plan, scratch: Folder, recall: float, progres
             decision["speed_up"] *= cost_per_voxel(plan.last) / cost_per_voxel(second_plan.last)
         decision["blocks_sampled"] = blocks_sampled
     warn_if_dense(decision)
-    return typed.calibrated(cascade, decision)
-
-
-def calibrated(cascade: Cascade, decision: Any) -> Cascade:
-    return typed.calibrated(cascade, decision)
+    return calibrated(cascade, decision)
 
 
 def _calibrate_in_scratch(

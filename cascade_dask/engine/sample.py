@@ -1,4 +1,4 @@
-"""Runs the last stage on a sample of blocks, and finds the objects that touch them. Calibration and the audit use it."""
+"""Runs the last stage on a sample of blocks, and finds the objects that touch them, for calibration or an audit."""
 
 from __future__ import annotations
 

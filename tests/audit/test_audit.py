@@ -1,5 +1,7 @@
 """The audit of skipped blocks, and confident interiors."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +13,12 @@ import cascade_dask as cd
 from cascade_dask.detectors import Intensity
 from cascade_dask.errors import InputError
 from cascade_dask.formatting import share_text
+
+
+@pytest.fixture
+def run(run):
+    """Serial, which is much quicker than Dask and gives the same results."""
+    return functools.partial(run, workers=0)
 
 
 def half_blind(side=320, every=2):
@@ -79,7 +87,8 @@ def test_a_finished_run_gets_a_larger_audit_and_nothing_else_runs(run, monkeypat
     # One that was stopped while it replaced files is completed, whatever is asked then.
     larger = run(stages, levels, first.path, audit=None if dies_in == "RunStore.write_mask" else 2)
     audit = larger.summary["audit"]
-    assert state.calls <= 6 + (audit["blocks"] + audit["blocks_followed"]) * (dies_in != "RunStore.write_mask")
+    still_to_run = 0 if dies_in == "RunStore.write_mask" else audit["blocks"] + audit["blocks_followed"]
+    assert state.calls <= 6 + still_to_run
     assert audit | {"seconds": 0} == fresh.summary["audit"] | {"seconds": 0}
     assert (larger.summary["recipe"], larger.folder.names()) == (fresh.summary["recipe"], fresh.folder.names())
     np.testing.assert_array_equal(larger.reasons[1], fresh.reasons[1])

@@ -1,13 +1,14 @@
 """Tuned and learned gates."""
 
 import collections
+import functools
 import json
 
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import blobs, cli, reference, state, subset, write_ome
-from scenes import marked, scene
+from scenes import disc, marked, scene
 from scipy import ndimage
 
 import cascade_dask as cd
@@ -29,11 +30,13 @@ def noted(block):
 
 
 @pytest.fixture
-def calibrate(client):
-    def calibrate(stages, image, recall=0.99, **options):
-        return cd.calibrate(cd.Cascade(stages), image, recall, client=client, progress=False, **options)
+def run(run):
+    """Serial, which is much quicker than Dask and gives the same results."""
+    return functools.partial(run, workers=0)
 
-    return calibrate
+
+def calibrate(stages, image, recall=0.99):
+    return cd.calibrate(cd.Cascade(stages), image, recall, workers=0, progress=False)
 
 
 @pytest.mark.parametrize("look", ["bright", "dim", "dark", "textured", "mixed"])
@@ -49,6 +52,19 @@ def test_a_learned_gate_keeps_the_objects_and_runs_no_block_twice(run, look):
     assert "certifying 0.99 takes about 299" in figures["notes"][0]
 
 
+def test_dask_and_the_serial_executor_calibrate_and_audit_alike(client, tmp_path):
+    levels = scene("dim", 800, 150, 0)
+    on_dask, serial = (
+        cd.run(cd.Cascade([FINE], audit=0.5), levels, tmp_path / name, recall=0.6, progress=False, **where)
+        for name, where in (("dask", {"client": client}), ("serial", {"workers": 0}))
+    )
+    assert on_dask.summary["audit"]["missed_objects"] > 0
+    assert on_dask.summary["recipe"] == serial.summary["recipe"]
+    assert on_dask.summary["calibration"] | {"speed_up": 0} == serial.summary["calibration"] | {"speed_up": 0}
+    assert on_dask.summary["audit"] | {"seconds": 0} == serial.summary["audit"] | {"seconds": 0}
+    np.testing.assert_array_equal(on_dask.reasons[1], serial.reasons[1])
+
+
 @pytest.mark.parametrize(
     ("look", "count", "why"),
     [("invisible", 300, "no coarse level shows"), ("bright", 0, "too few"), ("bright", 1089, "lie in most blocks")],
@@ -62,8 +78,6 @@ def test_an_image_that_cannot_be_gated_runs_dense_and_says_so(run, look, count, 
 
 
 def test_a_share_of_objects_that_no_gate_sees_is_not_traded_away(run):
-    from scenes import disc
-
     levels = scene(lambda random: disc(random.choice(["bright", "invisible"], p=[0.7, 0.3]), random), SIDE, 200, 0)
     with pytest.warns(cd.CascadeWarning):
         assert run([FINE], levels, recall=0.99).summary["objects"] == 200
@@ -88,7 +102,7 @@ def test_a_calibrated_run_resumes_from_any_point_to_the_same_result(run, tmp_pat
 
 @pytest.mark.parametrize("threshold", [-1e6, 1e6])
 @pytest.mark.parametrize("gates", [1, 2])
-def test_a_users_gates_are_tuned_and_serve_another_image(run, calibrate, threshold, gates):
+def test_a_users_gates_are_tuned_and_serve_another_image(run, threshold, gates):
     stages = [cd.Stage(Blob(3), level, threshold, min_size=50) for level in (2, 1)[-gates:]]
     tuned = calibrate([*stages, FINE], scene("bright", SIDE, COUNT, 0))
     assert [type(stage.detector) for stage in tuned.stages[:-1]] == [Blob] * gates
@@ -98,7 +112,7 @@ def test_a_users_gates_are_tuned_and_serve_another_image(run, calibrate, thresho
     assert tuned.calibration["fine_share"] < 0.06
 
 
-def test_a_margin_is_chosen_where_the_gate_sees_something_beside_the_objects(run, calibrate):
+def test_a_margin_is_chosen_where_the_gate_sees_something_beside_the_objects(run):
     fine = scene("invisible", SIDE, COUNT, 0)[0]
     beside = np.zeros((SIDE // 4,) * 2, np.uint16)
     centres = ndimage.center_of_mass(fine & 1, reference(marked(fine)), range(1, COUNT + 1))
@@ -108,7 +122,7 @@ def test_a_margin_is_chosen_where_the_gate_sees_something_beside_the_objects(run
     assert run(tuned, [fine, beside]).summary["objects"] == COUNT
 
 
-def test_a_block_left_out_is_fitted_to_the_objects(run, calibrate):
+def test_a_block_left_out_is_fitted_to_the_objects(run):
     levels = scene("dark", 3000, 40, 0)
     tuned = calibrate([cd.Stage(marked, halo=0)], levels, 0.9)
     assert tuned.stages[-1].block in ((64, 64), (128, 128))

@@ -1,5 +1,7 @@
 """A user's own function must not go wrong silently."""
 
+import functools
+
 import numpy as np
 import pytest
 from helpers import blobs, reference
@@ -10,6 +12,12 @@ from skimage.segmentation import watershed
 import cascade_dask as cd
 from cascade_dask.detectors import Function
 from cascade_dask.errors import InputError
+
+
+@pytest.fixture
+def run(run):
+    """Serial, which is much quicker than Dask and gives the same results."""
+    return functools.partial(run, workers=0)
 
 
 def gaussian(block):

@@ -1,5 +1,7 @@
 """A function that no halo satisfies gives the whole image's objects, or is refused."""
 
+import functools
+
 import numpy as np
 import pytest
 import tifffile
@@ -14,6 +16,12 @@ from cascade_dask.errors import InputError
 
 IMAGE = blobs((150, 170), sigma=3, share=0.45)
 HUGE = np.broadcast_to(np.uint16(900), (5000, 5000))
+
+
+@pytest.fixture
+def run(run):
+    """Serial, which is much quicker than Dask and gives the same results."""
+    return functools.partial(run, workers=0)
 
 
 def smoothed(block):
@@ -132,10 +140,10 @@ def test_each_image_of_a_cohort_is_whole(client, tmp_path):
 
 
 @pytest.mark.parametrize(("function", "halo"), [(otsu, 8), (smoothed, 2)])
-def test_calibration_states_no_grid(client, function, halo):
+def test_calibration_states_no_grid(function, halo):
     cascade = cd.Cascade([cd.Stage(function, 0, 1000 if function is smoothed else 0.5, halo=halo)])
     with pytest.warns(cd.CascadeWarning, match="No gate"):
-        assert cd.calibrate(cascade, IMAGE, client=client, progress=False).stages[-1].block is None
+        assert cd.calibrate(cascade, IMAGE, workers=0, progress=False).stages[-1].block is None
 
 
 @pytest.mark.parametrize(

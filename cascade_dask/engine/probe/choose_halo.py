@@ -120,11 +120,6 @@ def as_global(result: ProbeResult, stage: ResolvedStage, scorer: Scorer, sample:
     measured_align = result.align
     if stage.align is None and takes_any_size(scorer, sample):
         result = result.with_input_spec(align=(1,) * ndim)
-    if stage.detector.reach_varies:
-        return result
-    # Imported only here, since it loads torch.
-    from cascade_dask.detectors.torch_shapes import largest_input
-
     voxels = mirrored(sample, (_MEMORY_TEST_SIDE,) * ndim)
-    largest = largest_input(lambda: whole_scores(scorer, voxels, measured_align), voxels[0].size)
-    return dataclasses.replace(result, largest_call=largest)
+    largest = scorer.largest_input(lambda: whole_scores(scorer, voxels, measured_align), voxels[0].size)
+    return result if largest is None else dataclasses.replace(result, largest_call=largest)

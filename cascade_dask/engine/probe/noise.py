@@ -1,5 +1,7 @@
 """Test patches of noise, on which a detector's reach is first measured."""
 
+from typing import Any
+
 import numpy as np
 
 from cascade_dask.geometry import Box
@@ -43,7 +45,7 @@ def _with_specks(values: Array, side: int, share: float, brightest: float, rando
     """`values`, with `share` of the cells of a grid of `side` painted over, each with its own brightness."""
     channels, *shape = values.shape
     cells = Box.of(shape).cells((side,) * len(shape)).hi
-    cell_of_voxel = np.ix_(*(np.arange(length) // side for length in shape))
+    cell_of_voxel: tuple[Any, ...] = np.ix_(*(np.arange(length) // side for length in shape))
     is_speck = (random.random(cells) < share)[cell_of_voxel]
     brightness = brightest * 2 ** -random.exponential(_MEAN_HALVINGS, (channels, *cells))[:, *cell_of_voxel]
     return np.where(is_speck, brightness * random.uniform(0.8, 1, values.shape), values)

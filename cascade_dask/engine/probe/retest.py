@@ -32,7 +32,7 @@ from cascade_dask.image import Array
 
 _LARGEST_COMB_BODY = 2**22
 _NETWORK_NOISE_SHARE = 0.02
-"""The share of its range by which a network's score may vary. Each layer can round to three digits in half precision."""
+"""The share of its range by which a network's score may vary. In half precision, each layer keeps three digits."""
 
 
 class _RealPatch(NamedTuple):
