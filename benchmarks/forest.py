@@ -16,7 +16,7 @@ from cascade_dask.detectors.pixels.features import FAMILIES, Features
 from cascade_dask.detectors.pixels.project import read_project
 from cascade_dask.detectors.pixels.trees import Classifier, Trees
 from cascade_dask.geometry import Box
-from cascade_dask.image.formats import open_image
+from cascade_dask.image.opening import open_image
 from cascade_dask.training.marks import BACKGROUND, OBJECT
 from cascade_dask.training.spots import Spots
 

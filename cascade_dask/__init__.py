@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cascade_dask import detectors, theory
+    from cascade_dask import detectors, formats, objects, theory
     from cascade_dask.analysis.evaluation.compare import evaluate
     from cascade_dask.api import calibrate, plan, run, run_cohort
     from cascade_dask.cascade import Cascade, Stage
     from cascade_dask.errors import CascadeError, CascadeWarning
     from cascade_dask.export.write import export_objects
     from cascade_dask.image import Image
-    from cascade_dask.image.formats import open_image
+    from cascade_dask.image.opening import open_image
     from cascade_dask.pyramid.write import write_pyramid
     from cascade_dask.recipe import load_cascade, save_cascade
     from cascade_dask.report.write import write_report
@@ -34,7 +34,9 @@ __all__ = [
     "detectors",
     "evaluate",
     "export_objects",
+    "formats",
     "load_cascade",
+    "objects",
     "open_cohort",
     "open_image",
     "open_result",
@@ -63,7 +65,7 @@ _HOMES = {
     "export_objects": "export.write",
     "load_cascade": "recipe",
     "open_cohort": "results.cohort",
-    "open_image": "image.formats",
+    "open_image": "image.opening",
     "open_result": "results.result",
     "plan": "api",
     "run": "api",

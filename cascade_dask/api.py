@@ -20,8 +20,7 @@ from cascade_dask.executor.launch import open_executor
 from cascade_dask.executor.options import ExecutorOptions
 from cascade_dask.executor.serial import SerialExecutor
 from cascade_dask.image import Image
-from cascade_dask.image.formats import open_image
-from cascade_dask.image.formats.opening import Opening
+from cascade_dask.image.opening import ImageOptions, open_image
 from cascade_dask.image.region import parse_region
 from cascade_dask.image.scratch.levels import decoded_once
 from cascade_dask.progress import open_progress
@@ -32,7 +31,7 @@ from cascade_dask.storage.guard import check_scratch
 
 # Each function imports its own feature, so that no command waits for the others to load.
 if TYPE_CHECKING:
-    from cascade_dask.forecast.estimate import Forecast
+    from cascade_dask.forecast.result import Forecast
     from cascade_dask.results.cohort import Cohort
     from cascade_dask.results.result import Result
 
@@ -54,7 +53,7 @@ def run(
     overwrite: bool = False,
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
-    **opening: Unpack[Opening],
+    **opening: Unpack[ImageOptions],
 ) -> Result:
     """Find the objects in an image, and write them to a folder. The same call resumes a run that has stopped.
 
@@ -107,7 +106,7 @@ def run(
 
 
 def plan(
-    cascade: Cascade | str | os.PathLike[str], image: Any, *, region: Any = None, **opening: Unpack[Opening]
+    cascade: Cascade | str | os.PathLike[str], image: Any, *, region: Any = None, **opening: Unpack[ImageOptions]
 ) -> Forecast:
     """Show the blocks and halos that `run` would use, and estimate its cost from a few blocks. Nothing is written.
 
@@ -116,7 +115,8 @@ def plan(
     cascade, image, region, **opening
         As in `run`.
     """
-    from cascade_dask.forecast.estimate import MemoryGrowth, forecast
+    from cascade_dask.forecast.estimate import forecast
+    from cascade_dask.forecast.memory import MemoryGrowth
 
     with decoded_once(open_image(image, **opening)) as opened:
         checked = as_cascade(cascade)
@@ -138,7 +138,7 @@ def calibrate(
     scratch: str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
-    **opening: Unpack[Opening],
+    **opening: Unpack[ImageOptions],
 ) -> Cascade:
     """The cascade that should take least time while finding `recall` of the dense run's objects. It needs no labels.
 
@@ -196,7 +196,7 @@ def run_cohort(
     overwrite: bool = False,
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
-    **opening: Unpack[Opening],
+    **opening: Unpack[ImageOptions],
 ) -> Cohort:
     """Run one cascade on many images, through one cluster. The same call resumes, and may add images.
 

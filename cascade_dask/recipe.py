@@ -13,7 +13,7 @@ from cascade_dask.detectors import KINDS, Detector
 from cascade_dask.detectors.target import Target
 from cascade_dask.errors import InputError, in_stage, wrap_errors
 from cascade_dask.storage.atomic import atomic_output
-from cascade_dask.storage.guard import Kind, check_output
+from cascade_dask.storage.guard import OutputKind, check_output
 
 
 def _is_recipe(path: Path) -> bool:
@@ -29,7 +29,7 @@ def _is_as_saved(path: Path) -> bool:
     return _is_recipe(path) and path.read_text("utf-8") == tomli_w.dumps(validation.toml("recipe", path)[1])
 
 
-RECIPE = Kind("a recipe", _is_recipe)
+RECIPE = OutputKind("a recipe", _is_recipe)
 
 
 def load_cascade(path: str | os.PathLike[str]) -> Cascade:

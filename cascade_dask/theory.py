@@ -17,7 +17,7 @@ from typing import Any
 from cascade_dask import validation
 from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.storage.atomic import atomic_output
-from cascade_dask.storage.guard import Kind, check_output, marked
+from cascade_dask.storage.guard import OutputKind, check_output, file_contains
 
 _FORMATS = ("png", "svg", "pdf")
 _CREATOR = "cascade-dask theory"
@@ -25,10 +25,10 @@ _CREATOR = "cascade-dask theory"
 
 def _is_plot(path: Path) -> bool:
     """Whether `plot` drew a file. PNG and SVG name their creator near the start, and PDF near the end."""
-    return any(marked(_CREATOR.encode(), at_end)(path) for at_end in (False, True))
+    return any(file_contains(_CREATOR.encode(), at_end)(path) for at_end in (False, True))
 
 
-_PLOT = Kind("a plot that this command drew", _is_plot)
+_PLOT = OutputKind("a plot that this command drew", _is_plot)
 
 
 @dataclass(frozen=True)

@@ -69,14 +69,14 @@ def s3(tmp_path_factory):
 def deep_tree(monkeypatch):
     """Groups, leaves and parts of the table so small that objects span several of each."""
     from cascade_dask.engine import groups
-    from cascade_dask.engine.merge import joining, tree
+    from cascade_dask.engine.merge import files, tree
 
     monkeypatch.setattr(groups, "_GROUP_BLOCKS", 2)
     monkeypatch.setattr(tree, "LEAF_GROUPS", 3)
     monkeypatch.setattr(tree, "FAN_IN", 3)
     monkeypatch.setattr(tree, "PART_ROWS", 16)
     monkeypatch.setattr(tree, "BORDER_RUNS", 2**10)
-    monkeypatch.setattr(joining, "SAMPLE_EVERY", 4)
+    monkeypatch.setattr(files, "SAMPLE_EVERY", 4)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from cascade_dask.audit.sample import Sample
-from cascade_dask.audit.sample import draw as draw
 from cascade_dask.engine.sample import ObjectBlocks
 from cascade_dask.geometry import Ints
 from cascade_dask.image import Array

@@ -8,7 +8,7 @@ import numpy as np
 
 from cascade_dask.calibration.candidates import Candidates
 from cascade_dask.calibration.fit import FEWEST_OBJECTS, SampledObjects
-from cascade_dask.calibration.sampling import Sample, ranks_of
+from cascade_dask.calibration.sampling import GrowingSample, ranks_of
 from cascade_dask.calibration.selection import MOST_WORK_SHARE, FittedGate, best_ranking_gates
 from cascade_dask.engine.journal import Journal
 from cascade_dask.engine.sample import run_sample
@@ -66,11 +66,11 @@ def sample_in_rounds(
     total = len(candidates.blocks)
     unusual = _ranks_by_any_score(candidates)
     top = min(max(total / _FIRST_TOP_PART, _FIRST_LEAST_TOP), _FIRST_MOST_TOP)
-    sample = Sample.empty(candidates.blocks, seed)
+    sample = GrowingSample.empty(candidates.blocks, seed)
     sample = sample.with_even_share(min(_FIRST_EVEN_SHARE, _FIRST_MOST_EVEN_BLOCKS / total))
     sample = sample.with_top_ranks(unusual, top, chance=1)
 
-    def run_round(sample: Sample, number: int) -> Sampled:
+    def run_round(sample: GrowingSample, number: int) -> Sampled:
         objects = sample.weighted(run_sample(scan, sample.drawn, claim, sample_table(claim), progress, number))
         return Sampled(objects, is_crowded=sample.occupied_share(objects) > MOST_WORK_SHARE)
 
@@ -104,8 +104,8 @@ def _ranks_by_any_score(candidates: Candidates) -> Array:
 
 
 def _with_top_of_gate(
-    sample: Sample, gate: FittedGate, objects: SampledObjects, unusual: Array, chance: float
-) -> tuple[Sample, float]:
+    sample: GrowingSample, gate: FittedGate, objects: SampledObjects, unusual: Array, chance: float
+) -> tuple[GrowingSample, float]:
     """`sample` with `chance` for the blocks that `gate` ranks as high as objects; and how many blocks those are.
 
     A sample drawn by one gate alone would only confirm it. So it also goes by the gate's widest margin, and goes on

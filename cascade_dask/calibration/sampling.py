@@ -22,7 +22,7 @@ _RANDOM_STREAM = 1
 
 
 @dataclass(frozen=True)
-class Sample:
+class GrowingSample:
     """Each of `blocks` has a fixed random number, and is drawn once its chance has risen past that.
 
     So a sample with higher chances holds every earlier one, and no block that has run is wasted.
@@ -37,7 +37,7 @@ class Sample:
     even_chance: float
 
     @classmethod
-    def empty(cls, blocks: Ints, seed: int) -> Sample:
+    def empty(cls, blocks: Ints, seed: int) -> GrowingSample:
         # A permutation, so that the number of blocks drawn evenly is exact.
         order = np.random.default_rng([seed, _RANDOM_STREAM]).permutation(len(blocks))
         return cls(blocks, (order + 0.5) / len(blocks), np.zeros(len(blocks)), even_chance=0.0)
@@ -47,12 +47,12 @@ class Sample:
         """The ids of the blocks in the sample."""
         return self.blocks[self.random_numbers < self.chances]
 
-    def with_even_share(self, share: float) -> Sample:
+    def with_even_share(self, share: float) -> GrowingSample:
         """This sample, with at least `share` of all blocks. Only such blocks can show objects that no gate sees."""
         even_chance = min(max(self.even_chance, share, _FEWEST_EVEN_BLOCKS / len(self.blocks)), 1.0)
         return dataclasses.replace(self, chances=np.maximum(self.chances, even_chance), even_chance=even_chance)
 
-    def with_top_ranks(self, ranks: Array, top: float, chance: float) -> Sample:
+    def with_top_ranks(self, ranks: Array, top: float, chance: float) -> GrowingSample:
         """This sample, with `chance` for the first `top` blocks of a ranking, and less and less for those after."""
         chances = min(chance, 1.0) * np.minimum(top / (ranks + 1), 1) ** _DECAY
         return dataclasses.replace(self, chances=np.maximum(self.chances, chances))

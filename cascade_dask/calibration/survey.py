@@ -183,5 +183,5 @@ def time_stage(gate: StagePlan) -> float:
     block = grid.ids(index[None])
     with loaded_scorer(gate.stage) as scorer:
         started = time.perf_counter()
-        detection_for(gate, scorer).runs([block])
+        detection_for(gate, scorer).fragments([block])
         return (time.perf_counter() - started) * gate.extent.size / grid.box(block[0]).size

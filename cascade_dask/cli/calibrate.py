@@ -23,7 +23,7 @@ def calibrate(
     cluster: o.Cluster = None,
     scratch: Annotated[str | None, Option(help="A folder or URL that workers on other machines reach.")] = None,
     device: o.Device = "auto",
-    opening: o.Opening = o.AS_STORED,
+    opening: o.ImageArguments = o.AS_STORED,
     as_json: o.Json = False,
 ) -> None:
     """Tune a recipe's gates for a recall, or learn a gate if it has none. Needs no labels."""

@@ -16,7 +16,7 @@ _FEWEST_LEVELS = 4
 
 def info(
     image: o.ImagePath,
-    opening: o.Opening = o.AS_STORED,
+    opening: o.ImageArguments = o.AS_STORED,
     as_json: o.Json = False,
 ) -> None:
     """Show an image's axes, channels and levels."""

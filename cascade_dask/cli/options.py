@@ -69,7 +69,7 @@ def storage_options(pairs: list[str] | None) -> dict[str, Any] | None:
 
 
 @dataclass(frozen=True)
-class Opening:
+class ImageArguments:
     """How to open an image. In a command, the parameter `opening` stands for an option for each field."""
 
     axes: Annotated[str | None, Option(help="The stored axes, as in zyx or yxc, if the file does not say.")] = None
@@ -88,7 +88,7 @@ class Opening:
 
     def open(self, path: str, **own: Any) -> Image:
         """The image at `path`. `own` are its options from a cohort's list, which replace those of the command."""
-        from cascade_dask.image.formats import open_image
+        from cascade_dask.image.opening import open_image
 
         given: dict[str, Any] = {
             "axes": self.axes,
@@ -108,18 +108,18 @@ class Opening:
         return sizes if len(sizes) > 1 else sizes[0]
 
 
-AS_STORED = Opening()
+AS_STORED = ImageArguments()
 
 
 def spread(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` as Typer must see it, with the fields of `Opening` in place of `opening`."""
+    """`command` as Typer must see it, with the fields of `ImageArguments` in place of `opening`."""
     own = inspect.signature(command, eval_str=True).parameters
-    fields = inspect.signature(Opening, eval_str=True).parameters
+    fields = inspect.signature(ImageArguments, eval_str=True).parameters
     if "opening" not in own:
         return command
 
     def called(**values: Any) -> None:
-        opening = Opening(**{name: values.pop(name) for name in fields})
+        opening = ImageArguments(**{name: values.pop(name) for name in fields})
         command(opening=opening, **values)
 
     parameters: list[inspect.Parameter] = []

@@ -9,7 +9,7 @@ def plan(
     image: o.ImagePath,
     dense: o.Dense = False,
     region: o.Region = None,
-    opening: o.Opening = o.AS_STORED,
+    opening: o.ImageArguments = o.AS_STORED,
     as_json: o.Json = False,
 ) -> None:
     """Check a recipe against an image, and show what a run would do."""

@@ -16,7 +16,7 @@ def pyramid(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the pyramid in the output folder.")] = False,
     workers: o.Workers = None,
     scheduler: o.Scheduler = None,
-    opening: o.Opening = o.AS_STORED,
+    opening: o.ImageArguments = o.AS_STORED,
     as_json: o.Json = False,
 ) -> None:
     """Write an image as a sharded OME-Zarr pyramid. The same command resumes it."""

@@ -11,7 +11,7 @@ from cascade_dask.cli.calibrate import show_calibration
 from cascade_dask.cli.output import print_json, print_table, prints_to_stderr
 from cascade_dask.errors import InputError, RunError
 from cascade_dask.formatting import audit_text
-from cascade_dask.results import names
+from cascade_dask.storage import names
 
 if TYPE_CHECKING:
     from cascade_dask.results.cohort import Cohort
@@ -38,7 +38,7 @@ def run(
     scheduler: o.Scheduler = None,
     cluster: o.Cluster = None,
     device: o.Device = "auto",
-    opening: o.Opening = o.AS_STORED,
+    opening: o.ImageArguments = o.AS_STORED,
     as_json: o.Json = False,
 ) -> None:
     """Run a recipe on an image, or on a cohort of them. The same command resumes it."""

@@ -41,7 +41,7 @@ def train(
     shrink: Annotated[int | None, Option(help="SSD: how much frames are reduced; by default, to suit cells.")] = None,
     no_pretrained: Annotated[bool, Option("--no-pretrained", help="Download no pretrained weights.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier training in the folder.")] = False,
-    opening: o.Opening = o.AS_STORED,
+    opening: o.ImageArguments = o.AS_STORED,
     as_json: o.Json = False,
 ) -> None:
     """Train a detector for each level from one set of labels, and write a recipe."""

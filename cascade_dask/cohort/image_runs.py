@@ -23,8 +23,8 @@ from cascade_dask.image import Image
 from cascade_dask.image.region import parse_region
 from cascade_dask.pipeline import Request, run_image
 from cascade_dask.progress import Progress
-from cascade_dask.results import names
 from cascade_dask.results.claim import Claim
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ _REMEDY_FOR_ONE_RUN = "Give a new folder, or overwrite (--overwrite) to replace 
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class ImageOutcome:
     """How an image's run ended.
 
     Attributes:
@@ -105,7 +105,7 @@ class ImageRuns:
         if not self._claim.is_new and (decision := self._claim.folder.read_json(names.CALIBRATION)):
             self._use(decision)
 
-    def run(self, member: Member, image: Image, progress: Progress) -> Outcome:
+    def run(self, member: Member, image: Image, progress: Progress) -> ImageOutcome:
         """Run one image, or resume it. Until the cohort has a calibration, each image makes its own, and offers it."""
         folder = self._folder(member)
         request = self._request
@@ -130,9 +130,9 @@ class ImageRuns:
         for key in ("recall", "recall_low", "recall_high"):
             row[key] = None if audit is None else audit.get(key)
         row["seconds"] = summary["seconds"]
-        return Outcome(row, was_all_skipped=is_calibrated_elsewhere and not summary["stages"][-1]["blocks_run"])
+        return ImageOutcome(row, was_all_skipped=is_calibrated_elsewhere and not summary["stages"][-1]["blocks_run"])
 
-    def failure(self, member: Member, error: CascadeError) -> Outcome:
+    def failure(self, member: Member, error: CascadeError) -> ImageOutcome:
         """The outcome of an image that has met `error`. One that would stop every image is raised again."""
         if isinstance(error, ClusterError | SetupError):
             raise error
@@ -140,7 +140,7 @@ class ImageRuns:
         remedy = f"Delete {self._folder(member)} and run again, which leaves the other images as they are."
         row = {"image": member.name, "status": "failed", "error": str(error).replace(_REMEDY_FOR_ONE_RUN, remedy)}
         logger.info("%s failed: %s", member.name, row["error"])
-        return Outcome(row, is_bad_input=isinstance(error, InputError))
+        return ImageOutcome(row, is_bad_input=isinstance(error, InputError))
 
     def _folder(self, member: Member) -> Folder:
         return self._claim.folder.inside(f"{names.IMAGES}/{member.name}")

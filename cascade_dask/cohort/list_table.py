@@ -44,7 +44,7 @@ _FILE = re.compile(r".*\S\.[a-z][a-z0-9]{1,6}/?|\w+://.*", re.IGNORECASE)
 _MISSING = ("", "-", "na", "n/a", "nan", "none", "null")
 
 
-class Entry(NamedTuple):
+class ListedImage(NamedTuple):
     """An image of a cohort, with what its row of a table gives: keywords for `open_image`, and a mask's path."""
 
     source: Any
@@ -52,7 +52,7 @@ class Entry(NamedTuple):
     mask: str | None = None
 
 
-def read_list(text: str, name: str, folder: Path) -> list[tuple[str, Entry]]:
+def read_list(text: str, name: str, folder: Path) -> list[tuple[str, ListedImage]]:
     """Each row's name, which may be empty, and its entry. Paths are relative to `folder`."""
     lines = [line.strip().strip('"') for line in text.split("\n")]
     paths = [_located(line, folder) for line in lines if line and not line.startswith("#")]
@@ -61,7 +61,7 @@ def read_list(text: str, name: str, folder: Path) -> list[tuple[str, Entry]]:
     if table is None:
         if not any("://" in path or os.path.exists(path) for path in paths):
             raise InputError(f'{name} needs a column headed "image", or else one path on each line')
-        return [("", Entry(path, {})) for path in paths]
+        return [("", ListedImage(path, {})) for path in paths]
     headings, rows = table
     used: dict[str, int] = {"image": 0}
     sizes: dict[str, int] = {}
@@ -82,7 +82,7 @@ def read_list(text: str, name: str, folder: Path) -> list[tuple[str, Entry]]:
         if size := voxel_size({key: cells[at] for key, at in sizes.items() if not _is_missing(cells[at])}, name, line):
             options["voxel_size"] = size
         mask = _located(row["mask"], folder) if "mask" in row else None
-        entries.append((row.get("name", ""), Entry(_located(cells[0], folder), options, mask)))
+        entries.append((row.get("name", ""), ListedImage(_located(cells[0], folder), options, mask)))
     return entries
 
 

@@ -12,12 +12,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from cascade_dask import file_patterns, validation
-from cascade_dask.cohort.list_table import Entry, read_list
+from cascade_dask.cohort.list_table import ListedImage, read_list
 from cascade_dask.errors import InputError, redact, wrap_errors
 from cascade_dask.image import Image
 from cascade_dask.storage.location import Location
 
-__all__ = ["Entry", "is_listing", "named_images"]
+__all__ = ["ListedImage", "is_listing", "named_images"]
 
 MAX_IMAGES = 100_000
 _SUFFIXES = re.compile(r"(\.ome)?\.[a-z][a-z0-9]{1,5}$", re.IGNORECASE)
@@ -36,7 +36,7 @@ def _is_pattern(source: str | os.PathLike[str]) -> bool:
     return "*" in str(source) and "://" not in str(source) and not os.path.exists(source)
 
 
-def named_images(images: Any) -> dict[str, Entry]:
+def named_images(images: Any) -> dict[str, ListedImage]:
     """From a table, a pattern, a mapping from names, or a list. Names are safe as folders on any system."""
     pairs = _listed(images)
     if not 0 < len(pairs) <= MAX_IMAGES:
@@ -62,12 +62,12 @@ def named_images(images: Any) -> dict[str, Entry]:
     return named
 
 
-def _listed(images: Any) -> list[tuple[str, Entry]]:
+def _listed(images: Any) -> list[tuple[str, ListedImage]]:
     """Each image's given name, which may be empty, and its entry."""
     if is_listing(images) and _is_pattern(images):
         if not (paths := file_patterns.matches(images)):
             raise InputError(f"no image matches {images}")
-        return [("", Entry(path, {})) for path in paths]
+        return [("", ListedImage(path, {})) for path in paths]
     if is_listing(images):
         file = validation.path("the list of images", images)
         with wrap_errors(f'the list of images {file} cannot be read as UTF-8 text (in Excel, save it as "CSV UTF-8")'):
@@ -75,9 +75,9 @@ def _listed(images: Any) -> list[tuple[str, Entry]]:
     if hasattr(images, "columns"):
         return read_list(images.to_csv(index=False), "the table of images", Path())
     if isinstance(images, Mapping):
-        return [(str(name), Entry(image, {})) for name, image in images.items()]
+        return [(str(name), ListedImage(image, {})) for name, image in images.items()]
     if isinstance(images, Iterable) and not isinstance(images, str | Image):
-        return [("", Entry(image, {})) for image in images]
+        return [("", ListedImage(image, {})) for image in images]
     raise InputError(f"images is {images!r}, but must be a list, a pattern, a mapping from names, or a table")
 
 
@@ -89,7 +89,7 @@ def _place(image: Any, index: int) -> str:
     return redact(text) if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
-def _part(entry: Entry) -> dict[str, str]:
+def _part(entry: ListedImage) -> dict[str, str]:
     """The settings that pick a part of a file, by which several rows may share one."""
     options = entry.source.options if isinstance(entry.source, Image) else entry.options
     part: dict[str, str] = {key: str(options[key]) for key in ("series", "time", "channel") if key in options}
@@ -98,7 +98,7 @@ def _part(entry: Entry) -> dict[str, str]:
     return part
 
 
-def _refuse_repeats(entries: Sequence[Entry], places: Sequence[str]) -> None:
+def _refuse_repeats(entries: Sequence[ListedImage], places: Sequence[str]) -> None:
     """One image may come under several paths: a link, another spelling, or a level of it."""
     files = [_canonical(entry.source, place) for entry, place in zip(entries, places, strict=True)]
     rows_of: dict[Hashable, list[int]] = defaultdict(list)

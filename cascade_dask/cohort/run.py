@@ -28,11 +28,11 @@ from cascade_dask.pipeline import Request
 from cascade_dask.progress import Progress, open_progress
 from cascade_dask.recipe import cascade_files
 from cascade_dask.report.write import report_after_run
-from cascade_dask.results import names
 from cascade_dask.results.claim import claim
 from cascade_dask.results.cohort import Cohort
 from cascade_dask.results.identity import cohort_identity
 from cascade_dask.results.status_writer import StatusWriter
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 from cascade_dask.storage.guard import places_of
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from cascade_dask.cohort.image_runs import ImageRuns, Outcome
+from cascade_dask.cohort.image_runs import ImageOutcome, ImageRuns
 from cascade_dask.cohort.members import Member, MemberChecks
 from cascade_dask.cohort.progress import CohortProgress
 from cascade_dask.errors import CascadeError
@@ -59,11 +59,11 @@ class Schedule:
         self._progress = progress
         self._waiting = deque(members)
         self._opening: dict[Member, Future[Image]] = {}
-        self._running: dict[Future[Outcome], _Running] = {}
+        self._running: dict[Future[ImageOutcome], _Running] = {}
         self._to_run_alone: list[Member] = []
-        self._outcomes: dict[str, Outcome] = {}
+        self._outcomes: dict[str, ImageOutcome] = {}
 
-    def run(self) -> dict[str, Outcome]:
+    def run(self) -> dict[str, ImageOutcome]:
         """Each image's outcome, by name."""
         while self._waiting and not self._runs.has_begun:
             self._begin_with_next()
@@ -149,7 +149,7 @@ class Schedule:
             for running in self._running.values():
                 running.has_overlapped = True
 
-    def _take_in(self, future: Future[Outcome]) -> None:
+    def _take_in(self, future: Future[ImageOutcome]) -> None:
         running = self._running.pop(future)
         try:
             outcome = future.result()
@@ -168,7 +168,7 @@ class Schedule:
         self._checks.check(member, image)
         return image
 
-    def _end(self, member: Member, outcome: Outcome) -> None:
+    def _end(self, member: Member, outcome: ImageOutcome) -> None:
         self._outcomes[member.name] = outcome
         self._progress.end(member, outcome.row)
 

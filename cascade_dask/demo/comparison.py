@@ -18,7 +18,7 @@ from cascade_dask.recipe import load_cascade
 from cascade_dask.results.result import Result
 from cascade_dask.storage.atomic import atomic_output
 from cascade_dask.storage.contents import ZARR, Contents
-from cascade_dask.storage.guard import Kind, check_entries, check_output, marked
+from cascade_dask.storage.guard import OutputKind, check_entries, check_output, file_contains
 
 RECIPE = """\
 # Made by cascade-dask demo.
@@ -57,14 +57,14 @@ def _is_demo(folder: Path) -> bool:
     others = [entry.name for entry in _FILES.walk(folder, _VOLUME) if not entry.is_own]
     for name, described_in in ((_VOLUME, f"{_VOLUME}/zarr.json"), (_WEIGHTS, _WEIGHTS)):
         file = folder / described_in
-        if (folder / name).exists() and not (file.is_file() and marked(NAME.encode())(file)):
+        if (folder / name).exists() and not (file.is_file() and file_contains(NAME.encode())(file)):
             others.append(name)
     if others:
         raise InputError(f"{folder} holds {others[0]}, which the demo did not write. Give a new or empty folder.")
     return True
 
 
-_DEMO = Kind("an earlier demo", _is_demo, _FILES)
+_DEMO = OutputKind("an earlier demo", _is_demo, _FILES)
 
 
 def compare(

@@ -49,7 +49,7 @@ class Mask(Detector):
             object.__setattr__(self, "label", int(self.label))
         if type(self.label) not in (int, type(None)) and not self._is_outlines:
             raise InputError(f"label is {self.label!r}, but must be a whole number")
-        if isinstance(self.path, marks.Run):
+        if isinstance(self.path, marks.RunResult):
             object.__setattr__(self, "path", self.path.path)
         if isinstance(self.path, str | os.PathLike) and "://" not in str(self.path):
             path = validation.path("the mask", self.path).resolve()
@@ -83,7 +83,7 @@ class Mask(Detector):
             return OutlineScorer.read(self.path, self.label, view)
         picture = self._open(view)
         level = mask_level(picture, view.image)
-        found = marks.Marks.of(picture)
+        found = marks.MarkedImage.of(picture)
         if isinstance(self.label, int):
             found.require_value("label", self.label)
         else:

@@ -26,9 +26,9 @@ def digest_block(plan: StagePlan, block: int) -> BlockDigest:
     """Run the detector on one block, and sum up its foreground."""
     with loaded_scorer(plan.stage) as scorer:
         detection = detection_for(plan, scorer)
-        detection.runs([np.array([block])])
-    assert detection.witness is not None
-    return detection.witness
+        detection.fragments([np.array([block])])
+    assert detection.digest is not None
+    return detection.digest
 
 
 def verify(executor: Executor, plan: StagePlan, digests: Sequence[BlockDigest], folder: str) -> None:

@@ -86,16 +86,6 @@ class Detection(ABC):
         scores = self._score_map(call, self._run_alone(call, -math.inf))
         return np.full(call.core.shape[-self.plan.window.ndim :], -np.inf) if scores is None else scores
 
-    # TRANSITIONAL
-    def runs(self, groups: Iterable[Ints]) -> Fragments:
-        return self.fragments(groups)
-
-    @property
-    def witness(self) -> BlockDigest | None:
-        return self.digest
-
-    # END
-
     @abstractmethod
     def _outputs(self, patches: Iterable[Patch], floor: float) -> Iterator[Array | None]:
         """The scorer's output for each patch. It may leave out what scores no more than `floor`."""

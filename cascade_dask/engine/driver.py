@@ -9,13 +9,13 @@ import numpy as np
 from cascade_dask.engine.block_checks import verify
 from cascade_dask.engine.coverage import Coverage
 from cascade_dask.engine.hints import shuffled
-from cascade_dask.engine.journal import BlockDigest, GateOutput, Journal
+from cascade_dask.engine.journal import FinishedStage, GateOutput, Journal
 from cascade_dask.engine.layout import StagePlan, first_mask
-from cascade_dask.engine.merge.tree import MergeTree
+from cascade_dask.engine.merge.tree import MergedStage, merge_objects
 from cascade_dask.engine.plan import Plan
 from cascade_dask.engine.settle import scan_until_settled
 from cascade_dask.engine.stage_scan import StageScan
-from cascade_dask.engine.store import FinishedStage, RunStore
+from cascade_dask.engine.store import RunStore
 from cascade_dask.errors import InputError
 from cascade_dask.executor.base import Executor
 from cascade_dask.geometry import Ints
@@ -41,9 +41,8 @@ def run_gate(executor: Executor, store: RunStore, plan: Plan, gate: StagePlan, g
     following = plan.stages[index + 1]
     journal = store.gate_journal(index)
     _announce(store, gate, given)
-    if ended := journal.read_end(following.tiling, plan.last.tiling):
-        saved, output = ended
-        finished = FinishedStage(saved["counts"], [BlockDigest(*block) for block in saved["digests"]])
+    if ended := journal.read_gate_end(following.tiling, plan.last.tiling):
+        finished, output = ended
         verify(executor, gate, finished.digests, str(store.folder))
         store.write_mask(gate, {Reason.FLAGGED: given.flagged})
         store.stages.append(finished)
@@ -51,25 +50,25 @@ def run_gate(executor: Executor, store: RunStore, plan: Plan, gate: StagePlan, g
         store.progress.finish("finished earlier")
         return output
 
-    scan, tree = _find_objects(executor, store, plan, index, journal, given)
-    if not tree.objects and gate.stage.detector.restricts:
+    scan, merged = _find_objects(executor, store, plan, index, journal, given)
+    if not merged.objects and gate.stage.detector.restricts:
         _note_empty_mask(store, plan, index)
-    flagged, dropped = tree.flag(following)
-    within = _under_masks(plan, index, tree, flagged, given.within)
+    flagged, dropped = merged.flag(following)
+    within = _under_masks(plan, index, merged, flagged, given.within)
     if within is not None and not following.is_gate:
         flagged &= within
     accepted = BlockSet.of(following.tiling, scan.hints.accepted())
     output = GateOutput(flagged, accepted & flagged, _near_misses(dropped, scan.hints.near), within)
     store.write_mask(gate, {Reason.FLAGGED: given.flagged})
-    journal.write_end(_finish_stage(store, scan, tree, {})._asdict(), output)
+    journal.write_gate_end(_finish_stage(store, scan, merged, {}), output)
     return output
 
 
 def run_last(executor: Executor, store: RunStore, plan: Plan, given: GateOutput) -> Coverage:
     """Run the last stage on the blocks that it is `given`, and write its table and labels."""
     _announce(store, plan.last, given)
-    scan, tree = _find_objects(executor, store, plan, len(plan.gates), store.journal.last_stage(), given)
-    tree.write()
+    scan, merged = _find_objects(executor, store, plan, len(plan.gates), store.journal.last_stage(), given)
+    table = merged.write()
     unflagged = scan.examined - given.flagged
     blocks = {
         Reason.FLAGGED: given.flagged - scan.filled,
@@ -77,8 +76,8 @@ def run_last(executor: Executor, store: RunStore, plan: Plan, given: GateOutput)
         Reason.SAMPLED: unflagged & scan.sampled,
         Reason.ACCEPTED: scan.filled,
     }
-    _finish_stage(store, scan, tree, blocks)
-    coverage = Coverage(blocks, given.near, tree.objects, tree.crowding, given.within)
+    _finish_stage(store, scan, merged, blocks)
+    coverage = Coverage(blocks, given.near, merged.objects, table.crowding, given.within)
     if plan.gates:
         coverage.write(store.folder)
     return coverage
@@ -100,7 +99,7 @@ def _announce(store: RunStore, plan: StagePlan, given: GateOutput) -> None:
 
 def _find_objects(
     executor: Executor, store: RunStore, plan: Plan, index: int, journal: Journal, given: GateOutput
-) -> tuple[StageScan, MergeTree]:
+) -> tuple[StageScan, MergedStage]:
     def scan_blocks(stage_plan: StagePlan) -> StageScan:
         is_first_gate = stage_plan.is_gate and index == 0
         if not stage_plan.is_gate:
@@ -116,7 +115,7 @@ def _find_objects(
     scan = scan_until_settled(store, plan, index, scan_blocks)
     store.earlier_seconds += scan.earlier_seconds
     store.claim.confirm()
-    return scan, MergeTree(executor, scan, store.claim)
+    return scan, merge_objects(executor, scan, store.claim)
 
 
 def _note_empty_mask(store: RunStore, plan: Plan, index: int) -> None:
@@ -127,7 +126,7 @@ def _note_empty_mask(store: RunStore, plan: Plan, index: int) -> None:
 
 
 def _under_masks(
-    plan: Plan, index: int, tree: MergeTree, flagged: BlockSet, before: BlockSet | None
+    plan: Plan, index: int, merged: MergedStage, flagged: BlockSet, before: BlockSet | None
 ) -> BlockSet | None:
     """The last stage's blocks under the masks that the cascade begins with, up to gate `index`."""
     # A mask that comes after another kind of gate was not read everywhere, so its blocks are not known.
@@ -136,7 +135,7 @@ def _under_masks(
     if index == len(plan.gates) - 1:
         under = flagged
     else:
-        under, _ = tree.flag(plan.last)
+        under, _ = merged.flag(plan.last)
     return under if before is None else under & before
 
 
@@ -149,7 +148,9 @@ def _near_misses(dropped: BlockSet, near_threshold: Ints) -> Ints:
     return np.concatenate([too_small[np.argsort(shuffled(too_small))], others])
 
 
-def _finish_stage(store: RunStore, scan: StageScan, tree: MergeTree, blocks: dict[Reason, BlockSet]) -> FinishedStage:
+def _finish_stage(
+    store: RunStore, scan: StageScan, merged: MergedStage, blocks: dict[Reason, BlockSet]
+) -> FinishedStage:
     probed = store.probes[scan.plan.stage.index]
     blocks_run = len(scan.examined) - len(scan.filled)
     counts: StageCounts = {
@@ -157,7 +158,7 @@ def _finish_stage(store: RunStore, scan: StageScan, tree: MergeTree, blocks: dic
         "blocks_followed": len(blocks.get(Reason.FOLLOWED, ())),
         "blocks_sampled": len(blocks.get(Reason.SAMPLED, ())),
         "blocks_accepted": len(blocks.get(Reason.ACCEPTED, ())),
-        "objects": tree.objects,
+        "objects": merged.objects,
         "seam_error": probed.seam_error,
         "stated_grid": probed.stated_grid,
         "seconds": round(scan.seconds, 3),
@@ -165,5 +166,5 @@ def _finish_stage(store: RunStore, scan: StageScan, tree: MergeTree, blocks: dic
     }
     store.stages.append(FinishedStage(counts, scan.digests))
     total = scan.plan.tiling.blocks.count
-    store.progress.finish(f"{blocks_run:,} of {total:,} blocks, {tree.objects:,} objects, {scan.seconds:.1f} s")
+    store.progress.finish(f"{blocks_run:,} of {total:,} blocks, {merged.objects:,} objects, {scan.seconds:.1f} s")
     return store.stages[-1]

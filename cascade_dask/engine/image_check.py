@@ -1,6 +1,6 @@
 """The one check for a changed image: all that a run has read is read again, and compared with its checksums.
 
-A `Stamp` that shows the image's files to be untouched only saves that reading. It never refuses a run.
+A `ImageStamp` that shows the image's files to be untouched only saves that reading. It never refuses a run.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from cascade_dask.errors import InputError
 from cascade_dask.executor.base import Executor
 from cascade_dask.image import Image
 from cascade_dask.image.checksums import checksum
-from cascade_dask.image.stamp import Stamp
+from cascade_dask.image.stamp import ImageStamp
 from cascade_dask.progress import Progress
 from cascade_dask.results.claim import Claim
 from cascade_dask.retry import retried
@@ -37,7 +37,7 @@ class ImageCheck:
         self.image = image
         self.claim = claim
         self.progress = progress
-        self.stamp = Stamp.of(image)
+        self.stamp = ImageStamp.of(image)
 
     def require_same(self) -> None:
         """Before an earlier attempt's work is used: refuse if the image is no longer what that attempt read."""
@@ -76,7 +76,7 @@ class ImageCheck:
     def finish(self) -> None:
         """Before the journal goes: keep its checksums, and fail if the image changed under this attempt."""
         records = Journal.of(self.claim).all_records()
-        now = Stamp.of(self.image)
+        now = ImageStamp.of(self.image)
         if now.digest != self.stamp.digest:
             self.executor.send_again(self.image)
             self._compare([*self._parts(), *records])

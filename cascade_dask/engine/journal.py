@@ -66,13 +66,6 @@ class ScanResult:
     seconds: float
     clock: float
 
-    # TRANSITIONAL
-    @property
-    def witness(self) -> BlockDigest | None:
-        return self.digest
-
-    # END
-
 
 class FinishedStage(NamedTuple):
     """What a stage did, and a few of its blocks, by which a later attempt checks that its detector is the same."""
@@ -145,7 +138,7 @@ class Journal:
         }
         self.folder.write_arrays(self.path(f"scan/{outcome.record}"), arrays)
 
-    def read_report(self, record: str, tiling: Tiling) -> ScanResult | None:
+    def read_result(self, record: str, tiling: Tiling) -> ScanResult | None:
         """A record's result. That is None if it was damaged, as by a power cut, and its blocks then run again."""
         try:
             with self.folder.arrays(self.path(f"scan/{record}")) as file:
@@ -193,16 +186,6 @@ class Journal:
             flagged, filled = (BlockSet.unpacked(following, file[key]) for key in ("flagged", "filled"))
             within = BlockSet.unpacked(last, file["within"]) if "within" in file else None
             return finished, GateOutput(flagged, filled, file["near"], within)
-
-    # TRANSITIONAL
-    def write_end(self, notes: dict[str, Any], output: GateOutput) -> None:
-        self.write_gate_end(FinishedStage(**notes), output)
-
-    def read_end(self, following: Tiling, last: Tiling) -> tuple[dict[str, Any], GateOutput] | None:
-        ended = self.read_gate_end(following, last)
-        return None if ended is None else (ended[0]._asdict(), ended[1])
-
-    # END
 
 
 def _json_array(value: dict[str, Any]) -> Array:

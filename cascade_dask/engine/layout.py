@@ -121,7 +121,7 @@ def lay_out(
             area,
             is_gate=not is_last,
             by_chunk=by_chunk,
-            follows=is_last and skips_blocks and not by_chunk and not stage.finds_boxes,
+            follows=is_last and skips_blocks and not by_chunk and not stage.detector.finds_boxes,
             watched_stage=following if needs_hints else None,
             compares_faces=stage.index in compared,
             masks=tuple(_moved(stages[index], stage.level) for index in cascade.restricting if is_last),

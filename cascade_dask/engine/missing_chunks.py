@@ -14,7 +14,7 @@ import numpy as np
 
 from cascade_dask.detectors.base import Scorer
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.probe.measure_halo import whole_scores
+from cascade_dask.engine.probe.scoring import whole_scores
 from cascade_dask.engine.reading import Slab
 from cascade_dask.errors import RunError
 from cascade_dask.geometry import Box, Grid, Level, map_bounds, map_box, reduce_spans

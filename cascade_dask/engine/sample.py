@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cascade_dask.engine.block_checks import verify
-from cascade_dask.engine.merge.tree import MergeTree
+from cascade_dask.engine.merge.tree import merge_objects
 from cascade_dask.engine.stage_scan import StageScan
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet
@@ -49,8 +49,8 @@ def run_sample(
         scan.run(progress)
     else:
         _run_round(scan, BlockSet.of(scan.plan.tiling, sample), round_number, progress)
-    tree = MergeTree(scan.executor, scan, claim)
-    blocks, ids = tree.members(tree.write_table(table)).T
+    merged = merge_objects(scan.executor, scan, claim)
+    blocks, ids = merged.members(merged.write_table(table)).T
     # The blocks that an object was followed into hold parts of others, which were not followed.
     touching = ids[np.isin(blocks, sample)]
     return ObjectBlocks(ids, blocks).where(np.isin(ids, touching))

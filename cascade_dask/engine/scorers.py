@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections import Counter
@@ -15,7 +16,7 @@ from cascade_dask.engine.stages import ResolvedStage
 from cascade_dask.errors import in_stage, wrap_errors
 from cascade_dask.executor.devices import torch_devices
 from cascade_dask.image import Image
-from cascade_dask.image.formats import open_marked
+from cascade_dask.image.opening import open_marked
 
 _VIEWS_HELD = 8
 """The most scorers of one detector that are kept for each device."""
@@ -72,7 +73,8 @@ def scorers_of(detector: Detector) -> Scorers:
 
 def view_of(stage: ResolvedStage) -> View:
     """What `stage` shows its detector."""
-    return View(stage.image, stage.level, stage.channels, scorers_of(stage.detector).open_mask)
+    open_mask = functools.partial(scorers_of(stage.detector).open_mask, formats=stage.image.formats)
+    return View(stage.image, stage.level, stage.channels, open_mask)
 
 
 @contextmanager

@@ -59,7 +59,7 @@ def _retested(probed: ProbeResult, scanned: StageScan) -> ProbeResult:
     if probed.is_global:
         # In a cohort, the probe may come from an image that was one block.
         return dataclasses.replace(probed, seam_error=None)
-    if busiest is None or (probed.stated_grid and not plan.stage.finds_boxes):
+    if busiest is None or (probed.stated_grid and not plan.stage.detector.finds_boxes):
         return probed
     pairs = _disputed(scanned)
     if probed.doubtful and busiest.voxels:

@@ -20,7 +20,7 @@ from cascade_dask.engine.scorers import scorers_of
 from cascade_dask.executor.base import Arrival, Executor, Packing
 from cascade_dask.executor.options import Workload
 from cascade_dask.image import Image
-from cascade_dask.image.formats import on_disk
+from cascade_dask.image.formats.assemble import on_disk
 from cascade_dask.image.scratch.levels import decoded_once, scratch_limit
 
 MAX_FILE_BYTES = 2**31

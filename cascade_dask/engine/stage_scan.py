@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cascade_dask.engine.block_checks import digest_block as digest_block
-from cascade_dask.engine.block_checks import verify
 from cascade_dask.engine.frontier import BlockBatch, Frontier
 from cascade_dask.engine.hints import Hints
 from cascade_dask.engine.journal import BlockDigest, Journal, ScanResult
@@ -27,15 +25,13 @@ from cascade_dask.progress import Progress
 _DIGESTS_KEPT = 3
 _HINTS_HELD = 64
 """Hints are joined whenever so many tasks' have gathered, which bounds the driver's memory."""
-_EXPLORED_PER_BLOCK = 6
-_EXPLORED_EXTRA = 64
 _RECORDS_PER_TASK = 64
 _MAIN = "main"
 """How the names of a stage's own records begin. Those of calibration's samples begin otherwise."""
 
 
 @dataclass(slots=True)
-class Found:
+class GroupForeground:
     """How much foreground a group of blocks has, and the records that hold it."""
 
     runs: int = 0
@@ -78,7 +74,7 @@ class StageScan:
         self.filled = BlockSet(plan.tiling) if filled is None else filled
         self.apart_from = BlockSet(plan.tiling) if apart_from is None else apart_from
         self.frontier = Frontier(plan, flagged, plan.follows and follows, apart_from)
-        self.found: dict[int, Found] = defaultdict(Found)
+        self.found: dict[int, GroupForeground] = defaultdict(GroupForeground)
         self.sampled = BlockSet(plan.tiling)
         self.digests: list[BlockDigest] = []
         self.detector_seconds = 0.0
@@ -126,19 +122,6 @@ class StageScan:
                 self.sampled.add(result.outcome.ran)
         return bool(records)
 
-    def explore(self, blocks: BlockSet, label: str, progress: Progress) -> None:
-        """Run `blocks` and follow their objects, ring by ring, for as long as that takes few blocks."""
-        allowed = len(self.examined) + _EXPLORED_PER_BLOCK * len(blocks) + _EXPLORED_EXTRA
-        for ring in itertools.count():
-            blocks = blocks - self.examined
-            if not blocks or len(self.examined) + len(blocks) > allowed:
-                break
-            self.frontier.add(blocks)
-            if self.resume(f"{label}-{ring}") and not ring:
-                verify(self.executor, self.plan, self.digests, str(self.journal.folder))
-            self.run(progress, f"{label}-{ring}")
-            blocks, self.frontier.beyond = self.frontier.beyond, BlockSet(self.plan.tiling)
-
     def run(self, progress: Progress, label: str = _MAIN) -> None:
         """Run blocks until none is left. The names of their records begin with `label`."""
         running: dict[int, BlockBatch] = {}
@@ -181,13 +164,13 @@ class StageScan:
         self._hints.append(result.hints)
         if len(self._hints) > _HINTS_HELD:
             self._hints = [Hints.join(self._hints)]
-        if result.witness is not None:
-            self.digests = [*sorted(self.digests, key=_by_foreground)[: _DIGESTS_KEPT - 1], result.witness]
+        if result.digest is not None:
+            self.digests = [*sorted(self.digests, key=_by_foreground)[: _DIGESTS_KEPT - 1], result.digest]
 
 
 def read_results(plan: StagePlan, journal: Journal, records: list[str]) -> list[ScanResult]:
     """The results of the tasks that wrote `records`, but for those that are damaged."""
-    return [result for record in records if (result := journal.read_report(record, plan.tiling))]
+    return [result for record in records if (result := journal.read_result(record, plan.tiling))]
 
 
 def _by_foreground(digest: BlockDigest) -> tuple[int, int]:

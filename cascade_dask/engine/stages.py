@@ -79,13 +79,6 @@ class ResolvedStage:
         assert isinstance(kind, ComponentKind)
         return SplitKind(self.raster, self.detector, kind, self.split)
 
-    # TRANSITIONAL
-    @property
-    def finds_boxes(self) -> bool:
-        return self.detector.finds_boxes
-
-    # END
-
 
 def resolve_stages(cascade: Cascade, image: Image) -> list[ResolvedStage]:
     """The cascade's stages on `image`. Raises InputError if one does not suit it."""

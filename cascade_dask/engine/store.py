@@ -6,10 +6,10 @@ import dataclasses
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 from cascade_dask.engine.image_check import ImageCheck
-from cascade_dask.engine.journal import BlockDigest, Journal
+from cascade_dask.engine.journal import BlockDigest, FinishedStage, Journal
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.plan import Plan
 from cascade_dask.engine.probe.result import ProbeResult
@@ -19,17 +19,10 @@ from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.progress import Progress
 from cascade_dask.results.claim import Claim
 from cascade_dask.results.masks import Reason, write_mask
-from cascade_dask.results.summary import AuditSummary, StageCounts, Summary
+from cascade_dask.results.summary import AuditSummary, Summary
 from cascade_dask.storage import names
 
 _PROBES = "probes.json"
-
-
-class FinishedStage(NamedTuple):
-    """What a stage did, and a few of its blocks, by which a later attempt checks that its detector is the same."""
-
-    counts: StageCounts
-    digests: list[BlockDigest]
 
 
 class RunStore:
@@ -75,6 +68,7 @@ class RunStore:
         self.probes = list(plan.probes)
         self.warn(plan.warnings())
         self.image_check.begin()
+        self.folder.remove(names.STOP)
         self.save_probes()
 
     def save_probes(self) -> None:

@@ -40,7 +40,7 @@ def _layout(plan: StagePlan) -> StageLayout:
         "halo": plan.window.halo,
         "align": plan.window.align,
         "channels": plan.stage.channels,
-        "boxes": plan.stage.finds_boxes,
+        "boxes": plan.stage.detector.finds_boxes,
         "object_axes": plan.stage.raster.joined,
         "blocks_total": plan.tiling.blocks.count,
     }

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from cascade_dask.errors import InputError
 
 
-class Placement(NamedTuple):
+class DeviceChoice(NamedTuple):
     """Where a task runs: the `device` that the user asked for, and its worker's rank among its host's GPU workers."""
 
     device: str = "auto"
@@ -28,17 +28,17 @@ class GpuRanks:
 
     by_address: dict[str, tuple[int, int]]
 
-    def placement(self, device: str, address: str) -> Placement:
+    def placement(self, device: str, address: str) -> DeviceChoice:
         """Where a worker's tasks run. One that came later takes one of its host's GPUs, by its process number."""
-        return Placement(device, *self.by_address.get(address, (os.getpid(), sys.maxsize)))
+        return DeviceChoice(device, *self.by_address.get(address, (os.getpid(), sys.maxsize)))
 
 
-_ANYWHERE = Placement()
+_ANYWHERE = DeviceChoice()
 _placement = ContextVar("placement", default=_ANYWHERE)
 
 
 @contextmanager
-def placed(placement: Placement) -> Iterator[None]:
+def placed(placement: DeviceChoice) -> Iterator[None]:
     """The context in which an executor runs a task."""
     token = _placement.set(placement)
     try:

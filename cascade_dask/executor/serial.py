@@ -15,7 +15,7 @@ import cloudpickle
 from cascade_dask.errors import ClusterError, wrap_errors
 from cascade_dask.executor.base import Arrival, Executor, Packing, Task
 from cascade_dask.executor.broadcast import NOT_LOADED, NOT_SENT, Broadcasts
-from cascade_dask.executor.devices import Placement, placed
+from cascade_dask.executor.devices import DeviceChoice, placed
 
 
 class SerialExecutor(Executor):
@@ -42,7 +42,7 @@ class SerialExecutor(Executor):
                 return
             # With nothing broadcast, a copy for each task would load its detector again each time.
             args = _copied(task.args, self._broadcasts.stand_in) if self._broadcasts else task.args
-            with placed(Placement(self.device)):
+            with placed(DeviceChoice(self.device)):
                 result = Task(task.function, args).run()
             yield task, result
         raise ClusterError("it was stopped")

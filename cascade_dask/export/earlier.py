@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cascade_dask.errors import InputError
 from cascade_dask.storage.contents import NOTHING, Contents
-from cascade_dask.storage.guard import END_BYTES, Kind, marked
+from cascade_dask.storage.guard import END_BYTES, OutputKind, file_contains
 
 _TABLE_START = rb'id,voxels,score,|\xef\xbb\xbf"image","id","voxels","score",'
 _OTHER_STARTS = (
@@ -15,17 +15,17 @@ _OTHER_STARTS = (
     rb'\{"type":"FeatureCollection","features":\[\r?\n(\]|.*"objectType":"detection"|.{4096})',  # QuPath
     rb'\{"info":\{"description":"Objects found by cascade-dask"\}',  # COCO
 )
-_is_table = marked(rb"\A(" + _TABLE_START + b")")
-_is_other_export = marked(rb"\A(" + b"|".join(_OTHER_STARTS) + b")")
+_is_table = file_contains(rb"\A(" + _TABLE_START + b")")
+_is_other_export = file_contains(rb"\A(" + b"|".join(_OTHER_STARTS) + b")")
 # What the table of another run may have, whatever its image.
 _STANDARD_COLUMN = re.compile(
     r"image|id|voxels|score|mean_intensity(_\d+)?|touches_edge|[tzyx](_min|_max|_um)?|length_um|area_um2|volume_um3"
 )
 
 
-def file_export(columns: Collection[str]) -> Kind:
+def file_export(columns: Collection[str]) -> OutputKind:
     """The kind of every export that is one file. `columns` are those of the table that is now exported."""
-    return Kind("an export", partial(_is_file_export, columns))
+    return OutputKind("an export", partial(_is_file_export, columns))
 
 
 def _is_file_export(columns: Collection[str], path: Path) -> bool:
@@ -59,7 +59,7 @@ def _is_viewer_export(folder: Path) -> bool:
     return (folder / "points/info").is_file()
 
 
-VIEWER_EXPORT = Kind("an export for Neuroglancer", _is_viewer_export, _VIEWER_FILES)
+VIEWER_EXPORT = OutputKind("an export for Neuroglancer", _is_viewer_export, _VIEWER_FILES)
 
-FOLDER_OF_EXPORTS = Kind("a cohort's export", lambda _: True, NOTHING)
+FOLDER_OF_EXPORTS = OutputKind("a cohort's export", lambda _: True, NOTHING)
 """Any folder will do: it only gains files, each of which is checked by itself."""

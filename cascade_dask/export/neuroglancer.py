@@ -12,11 +12,11 @@ from cascade_dask.errors import CascadeWarning, InputError, redact
 from cascade_dask.export.annotations import write_annotations
 from cascade_dask.export.objects import batches
 from cascade_dask.image import Array, Image
-from cascade_dask.results import names
 from cascade_dask.results.drawing.overview import OBJECT_COLOUR
 from cascade_dask.results.result import Result
 from cascade_dask.results.table_reading import join_rows
 from cascade_dask.results.table_sample import position_columns, positions
+from cascade_dask.storage import names
 from cascade_dask.validation import level_paths
 
 _SECONDS = {"nanosecond": 1e-9, "microsecond": 1e-6, "millisecond": 1e-3, "second": 1, "minute": 60, "hour": 3600}

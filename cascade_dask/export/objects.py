@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from cascade_dask.image import Array, Image
-from cascade_dask.results import names
 from cascade_dask.results.result import Result
 from cascade_dask.results.table_reading import Rows, part_names, read_batches
 from cascade_dask.results.table_sample import positions
+from cascade_dask.storage import names
 
 PlaneBox = tuple[int, int, int, int, int, int, int]
 """An object's row in its batch, a plane's t and z, and its left, top, right and bottom there in level-0 pixels."""

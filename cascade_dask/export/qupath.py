@@ -15,10 +15,10 @@ from cascade_dask.export.objects import as_tzyx, batches, feature_names, plane_b
 from cascade_dask.geometry import Box, Ints, Level, Shape, map_bounds
 from cascade_dask.image import Array, Image
 from cascade_dask.objects.rings import trace
-from cascade_dask.results import names
 from cascade_dask.results.result import Result
 from cascade_dask.results.sparse_reading import open_sparse, stored_chunks, stored_shards
 from cascade_dask.results.table_reading import Rows, join_rows
+from cascade_dask.storage import names
 
 _BATCH_RUNS = 2**16
 

@@ -10,12 +10,12 @@ from pyarrow import csv
 
 from cascade_dask.export.objects import feature_names
 from cascade_dask.image import Image
-from cascade_dask.results import names
 from cascade_dask.results.cohort import Cohort
 from cascade_dask.results.result import Result
 from cascade_dask.results.table import as_arrow
 from cascade_dask.results.table_reading import as_rows, part_names, read_row_groups
 from cascade_dask.results.table_sample import position_columns, positions
+from cascade_dask.storage import names
 
 
 def write_csv(result: Result, path: Path) -> None:

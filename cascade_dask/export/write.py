@@ -13,11 +13,11 @@ from cascade_dask import validation
 from cascade_dask.errors import CascadeWarning, InputError, wrap_errors
 from cascade_dask.export.earlier import FOLDER_OF_EXPORTS, VIEWER_EXPORT, file_export
 from cascade_dask.formatting import some_names
-from cascade_dask.results import names
 from cascade_dask.results.cohort import Cohort, as_output
 from cascade_dask.results.inventory import check_table
 from cascade_dask.results.result import Result
 from cascade_dask.results.table_reading import part_names, read_schema
+from cascade_dask.storage import names
 from cascade_dask.storage.atomic import atomic_output
 from cascade_dask.storage.guard import check_output
 

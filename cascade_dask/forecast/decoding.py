@@ -12,14 +12,14 @@ import numpy as np
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.geometry import Level, Shape, map_box
 from cascade_dask.image import Image
-from cascade_dask.image.formats.assemble import Arranged
-from cascade_dask.image.scratch.chunks import Shared
+from cascade_dask.image.formats.assemble import ArrangedSource
+from cascade_dask.image.scratch.chunks import ScratchArray
 
 T = TypeVar("T")
 
 
 class _ScratchLevel(NamedTuple):
-    array: Shared
+    array: ScratchArray
     channel_axis: int | None
 
 
@@ -31,7 +31,7 @@ class Decoding:
         self._in_scratch = {
             index: _ScratchLevel(source.array, source.channel_axis)
             for index, source in enumerate(image.sources)
-            if isinstance(source, Arranged) and isinstance(source.array, Shared)
+            if isinstance(source, ArrangedSource) and isinstance(source.array, ScratchArray)
         }
         self._chunks_charged: dict[tuple[int, Shape], float] = {}
 

@@ -11,9 +11,8 @@ from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.plan import Plan
 from cascade_dask.executor import devices
 from cascade_dask.forecast.decoding import Decoding
-from cascade_dask.forecast.memory import MemoryGrowth as MemoryGrowth
-from cascade_dask.forecast.result import SECONDS_PER_HOUR, StageForecast
-from cascade_dask.forecast.result import Forecast as Forecast
+from cascade_dask.forecast.memory import MemoryGrowth
+from cascade_dask.forecast.result import SECONDS_PER_HOUR, Forecast, StageForecast
 from cascade_dask.forecast.timing import GPU_FLOPS, MOST_BLOCKS_TRIED, Timing, time_blocks
 from cascade_dask.geometry import Ints
 

@@ -50,7 +50,7 @@ def time_blocks(plan: StagePlan, following: StagePlan | None, blocks: Ints, deco
         detection = detection_for(plan, scorer, InputError)
         started = time.perf_counter()
         for block in blocks[:MOST_BLOCKS_TRIED]:
-            block_seconds, found = decoding.timed(functools.partial(detection.runs, [block[None]]))
+            block_seconds, found = decoding.timed(functools.partial(detection.fragments, [block[None]]))
             times.append(block_seconds)
             if following is not None and flagged is not None:
                 flagged.add(plan.footprint(*detection.bounds(found), following))
@@ -77,7 +77,7 @@ def _seconds_among_neighbours(detection: Detection, block: int, seconds_alone: f
     if neighbours.size == 1:
         return seconds_alone
     ids = plan.tiling.blocks.ids(np.array(list(neighbours.points())))
-    seconds, _ = decoding.timed(lambda: detection.runs([ids]))
+    seconds, _ = decoding.timed(lambda: detection.fragments([ids]))
     return seconds / neighbours.size
 
 
@@ -92,6 +92,6 @@ def _gpu_seconds(detection: Detection, block: int, seconds_here: float) -> float
     from torch.utils.flop_counter import FlopCounterMode
 
     with FlopCounterMode(display=False) as counter:
-        detection.runs([np.array([block])])
+        detection.fragments([np.array([block])])
     operations = counter.get_total_flops()
     return operations / GPU_FLOPS if operations else None

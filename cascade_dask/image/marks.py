@@ -28,7 +28,7 @@ _LISTED_VALUES = 12
 
 
 @runtime_checkable
-class Run(Protocol):
+class RunResult(Protocol):
     """The result of a run."""
 
     @property
@@ -39,14 +39,14 @@ class Run(Protocol):
 
 def labels_if_run(source: Any) -> Any:
     """The path of a run's labels, if `source` is a run or its local folder, and otherwise `source`."""
-    folder = source.path if isinstance(source, Run) else source
+    folder = source.path if isinstance(source, RunResult) else source
     if not isinstance(folder, str | os.PathLike):
         return source
     folder = os.path.expanduser(folder)
     if os.path.isfile(f"{folder}/{names.RUN}"):
         if not os.path.isfile(f"{folder}/{names.SUMMARY}") or not os.path.isdir(f"{folder}/{names.LABELS}"):
             raise InputError(f"{folder} holds a cohort or an unfinished run. Give the folder of one finished run.")
-    elif not isinstance(source, Run):
+    elif not isinstance(source, RunResult):
         return source
     return f"{folder}/{names.LABELS}"
 
@@ -72,14 +72,14 @@ def require_whole(values: Array, location: str) -> None:
 
 
 @dataclass(frozen=True)
-class Marks:
+class MarkedImage:
     """A mask or label image, as an `image` of one channel. `colours` are its values but 0, if it was in colours."""
 
     image: Image
     colours: Sequence[int] = ()
 
     @classmethod
-    def of(cls, picture: Image) -> Marks:
+    def of(cls, picture: Image) -> MarkedImage:
         if picture.channels == 1:
             return cls(picture)
         source = Colours.of(picture)

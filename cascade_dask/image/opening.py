@@ -16,7 +16,7 @@ from cascade_dask.image.image import Image
 VoxelSize = float | str | Sequence[float | str] | Mapping[str, float | str]
 
 
-class Opening(TypedDict, total=False):
+class ImageOptions(TypedDict, total=False):
     """The options of `open_image` that every function which takes an image also takes."""
 
     axes: str | Sequence[str] | None

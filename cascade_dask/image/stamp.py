@@ -19,14 +19,14 @@ _MOST_FILES = 2**14
 _CLOCK_TICK_NS = 2 * 10**9
 
 
-class Stamp(NamedTuple):
+class ImageStamp(NamedTuple):
     """A `digest` of the sizes and times of an image's files. If it `is_proof`, no write can leave it the same."""
 
     digest: str
     is_proof: bool
 
     @classmethod
-    def of(cls, image: Image) -> Stamp:
+    def of(cls, image: Image) -> ImageStamp:
         local = [path for path in image.paths if "://" not in path]
         try:
             files = sorted(islice(_files(local), _MOST_FILES))

@@ -9,7 +9,7 @@ import tensorstore
 
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Array, Source
-from cascade_dask.image.formats import open_image
+from cascade_dask.image.opening import open_image
 from cascade_dask.pyramid.plan import OutputLevel
 from cascade_dask.storage import ome
 from cascade_dask.storage.contents import ZARR, Contents

@@ -17,7 +17,7 @@ import psutil
 
 from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.image import Image
-from cascade_dask.image.stamp import Stamp
+from cascade_dask.image.stamp import ImageStamp
 from cascade_dask.pyramid.arrays import PyramidArrays
 from cascade_dask.pyramid.plan import OutputLevel
 from cascade_dask.storage import ome
@@ -54,7 +54,7 @@ class PyramidFolder:
     image: Image
     outputs: list[OutputLevel]
     method: str
-    stamp: Stamp
+    stamp: ImageStamp
 
     @property
     def folder(self) -> Folder:

@@ -14,9 +14,8 @@ from cascade_dask.executor.base import Executor, Task
 from cascade_dask.executor.launch import open_executor
 from cascade_dask.executor.options import ExecutorOptions, Workload
 from cascade_dask.image import Image
-from cascade_dask.image.formats import open_image
-from cascade_dask.image.formats.opening import Opening
-from cascade_dask.image.stamp import Stamp
+from cascade_dask.image.opening import ImageOptions, open_image
+from cascade_dask.image.stamp import ImageStamp
 from cascade_dask.progress import Progress, open_progress
 from cascade_dask.pyramid.arrays import PyramidArrays
 from cascade_dask.pyramid.folder import PyramidFolder, Work
@@ -38,7 +37,7 @@ def write_pyramid(
     overwrite: bool = False,
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
-    **opening: Unpack[Opening],
+    **opening: Unpack[ImageOptions],
 ) -> Image:
     """Write an image, with coarser levels, as sharded OME-Zarr 0.5. The same call resumes it.
 
@@ -75,7 +74,7 @@ def write_pyramid(
     passes = plan_pyramid(image, levels)
     outputs = [output for this_pass in passes for output in this_pass.outputs]
     arrays = PyramidArrays(Folder.of(out, storage_options), image.axes, image.channels, image.dtype)
-    target = PyramidFolder(arrays, image, outputs, method, Stamp.of(image))
+    target = PyramidFolder(arrays, image, outputs, method, ImageStamp.of(image))
     with target.claim(overwrite) as work:
         _log.info("pyramid of %d levels in %s; left to do: %s", len(outputs), arrays.folder, work.name.lower())
         if work is not Work.NOTHING:

@@ -11,7 +11,6 @@ import numpy as np
 
 from cascade_dask.geometry import Box, Grid, Level, map_box
 from cascade_dask.image import Array, Image
-from cascade_dask.results import names
 from cascade_dask.results.drawing.backdrop import chunk_bytes
 from cascade_dask.results.drawing.overview import ScaleBar, scale_bar
 from cascade_dask.results.drawing.scene import Scene
@@ -19,7 +18,8 @@ from cascade_dask.results.drawing.shading import Shading, shown_channels
 from cascade_dask.results.masks import Reason
 from cascade_dask.results.table_reading import Rows
 from cascade_dask.results.table_sample import EXTREMES, positions
-from cascade_dask.storage.threads import each
+from cascade_dask.storage import names
+from cascade_dask.storage.threads import map_in_threads
 
 # A close-up's side, in pixels and as a multiple of its object's.
 _LEAST_SIDE = 24
@@ -111,7 +111,7 @@ class Gallery:
         close_ups = [close_up for close_up in self.close_ups if close_up.parts]
         if not close_ups:
             return ""
-        windows = each(lambda close_up: self._read_pixels(image, close_up), close_ups, is_remote)
+        windows = map_in_threads(lambda close_up: self._read_pixels(image, close_up), close_ups, is_remote)
         shading = Shading.of(image, self._channels, np.hstack([values[:, is_read] for values, is_read in windows]))
         for close_up, (values, is_read) in zip(close_ups, windows, strict=True):
             close_up.gain = shading.gain(values[:, is_read & self._own_pixels(close_up)], values[:, is_read])

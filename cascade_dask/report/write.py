@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from cascade_dask.errors import CascadeWarning, InputError, RunError, cause, wrap_errors
-from cascade_dask.results import names
 from cascade_dask.results.cohort import Cohort, as_output
 from cascade_dask.results.result import Result
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
-from cascade_dask.storage.guard import Kind, check_output, marked
+from cascade_dask.storage.guard import OutputKind, check_output, file_contains
 
-_PAGE = Kind("a report", marked(names.REPORT_MARK))
+_PAGE = OutputKind("a report", file_contains(names.REPORT_MARK))
 
 
 def write_report(
@@ -94,11 +94,11 @@ def _write(folder: Folder, name: str, content: str) -> str:
 def report_after_run(result: Result | Cohort) -> None:
     """Write the run's own report, which reads little and nothing that was skipped. It never raises."""
     try:
-        _attempt(result, None, [])
+        _write_own_report(result, None, [])
     except Exception as error:
         problem = f"The report could not be drawn in full: {cause(error)}."
         with suppress(Exception):
-            _attempt(result, False, [problem])
+            _write_own_report(result, False, [problem])
         warnings.warn(
             f"{problem} The result is complete. To try again: cascade-dask report {result.folder}",
             CascadeWarning,
@@ -106,7 +106,7 @@ def report_after_run(result: Result | Cohort) -> None:
         )
 
 
-def _attempt(result: Result | Cohort, image: Any, notes: list[str]) -> None:
+def _write_own_report(result: Result | Cohort, image: Any, notes: list[str]) -> None:
     from cascade_dask.report.page import cohort_page, run_page
 
     content = cohort_page(result) if isinstance(result, Cohort) else run_page(result.scene(image, low_io=True), notes)

@@ -1,5 +1,1 @@
-"""The output folder: journal, masks, labels and table."""
-
-from cascade_dask.storage import names
-
-__all__ = ["names"]
+"""The output folder: its claim, masks, labels, table and summary, and how a result is read and drawn."""

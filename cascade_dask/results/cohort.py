@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 from cascade_dask import validation
 from cascade_dask.errors import CascadeWarning, InputError, wrap_errors
 from cascade_dask.formatting import html_table, recall_text, some_names
-from cascade_dask.results import names
 from cascade_dask.results.inventory import check_table
 from cascade_dask.results.records import read_run, read_summary
 from cascade_dask.results.result import Result, as_result
 from cascade_dask.results.table_reading import read_table
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 if TYPE_CHECKING:

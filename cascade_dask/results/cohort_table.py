@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cascade_dask import validation
-from cascade_dask.results import names
 from cascade_dask.results.table import write_arrow_part
 from cascade_dask.results.table_reading import part_names, read_part, read_schema
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 _PART_ROWS = 2**19

@@ -9,8 +9,8 @@ from cascade_dask.errors import redact, wrap_errors
 from cascade_dask.geometry import Box
 from cascade_dask.image import Image, marks
 from cascade_dask.image.checksums import level_digest
-from cascade_dask.image.formats import open_marked
 from cascade_dask.image.formats.arrays import in_memory
+from cascade_dask.image.opening import open_marked
 from cascade_dask.image.region import own_coordinates
 from cascade_dask.storage.folder import to_json
 

@@ -53,7 +53,7 @@ def _shard_shape(shape: Shape, spatial: int) -> Shape:
     return tuple(shard)
 
 
-def families(fine: LabelLevel, coarse: LabelLevel, shards: Sequence[int]) -> list[tuple[int, list[int]]]:
+def parent_shards(fine: LabelLevel, coarse: LabelLevel, shards: Sequence[int]) -> list[tuple[int, list[int]]]:
     """Each coarse shard that lies over some of these fine shards, with those that it lies over."""
     ids = np.array(shards, np.int64)
     lo, hi = fine.array.shards.bounds(ids)
@@ -62,7 +62,7 @@ def families(fine: LabelLevel, coarse: LabelLevel, shards: Sequence[int]) -> lis
     return [(shard, ids[rows[members]].tolist()) for shard, members in by_value(coarse.array.shards.ids(cells))]
 
 
-def write_family(fine: LabelLevel, coarse: LabelLevel, shard: int, children: Sequence[int]) -> bool:
+def write_parent_shard(fine: LabelLevel, coarse: LabelLevel, shard: int, children: Sequence[int]) -> bool:
     """Write one coarse shard from the fine shards under it, unless it is empty. Returns whether it was written."""
     array = coarse.array
     chunks: dict[int, Array] = {}

@@ -7,9 +7,9 @@ from typing import Any
 from cascade_dask.errors import InputError
 from cascade_dask.formatting import cell_text
 from cascade_dask.image import Image
-from cascade_dask.image.formats import open_image
 from cascade_dask.image.formats.arrays import IN_MEMORY
 from cascade_dask.image.formats.placement import is_per_level
+from cascade_dask.image.opening import open_image
 
 _REMEDY = (
     "Give it as image (--image, with --storage if it needs credentials), or leave it out: image=False (--no-image)."

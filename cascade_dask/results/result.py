@@ -15,8 +15,7 @@ from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.formatting import duration, html_table, recall_text
 from cascade_dask.geometry import Box, Level
 from cascade_dask.image import Array, Image, Source
-from cascade_dask.image.formats import open_image
-from cascade_dask.results import names
+from cascade_dask.image.opening import open_image
 from cascade_dask.results.drawing.scene import Scene
 from cascade_dask.results.inventory import check_image, check_table, images_of
 from cascade_dask.results.masks import Reason, count_masks
@@ -24,6 +23,7 @@ from cascade_dask.results.records import read_run, read_summary
 from cascade_dask.results.reopen import reopen_image
 from cascade_dask.results.summary import Summary
 from cascade_dask.results.table_reading import part_names, read_frame, read_schema, read_table
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 if TYPE_CHECKING:

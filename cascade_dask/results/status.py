@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from cascade_dask.errors import wrap_errors
-from cascade_dask.results import names
 from cascade_dask.results.records import read_run, read_summary
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 BEAT_S = 5.0

@@ -14,8 +14,8 @@ import numpy as np
 
 from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.image import Array
-from cascade_dask.results import names
 from cascade_dask.results.records import RUN_AGAIN
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 if TYPE_CHECKING:

@@ -73,7 +73,7 @@ class Folder:
     def inside(self, name: str) -> Folder:
         return Folder(f"{self.url}/{name}", self.options)
 
-    def locate(self, name: str = "") -> tuple[Any, str]:
+    def _locate(self, name: str = "") -> tuple[Any, str]:
         """The fsspec file system, with the credentials for writing, and the path of `name` in it."""
         return self._location(name).logins()[-1].service.filesystem()
 
@@ -106,7 +106,7 @@ class Folder:
     def write(self, name: str, content: bytes, durable: bool = True) -> None:
         """Write a file. A `durable` one survives a power cut; others may be cut short by one."""
         if not self.is_local:
-            filesystem, path = self.locate(name)
+            filesystem, path = self._locate(name)
             filesystem.pipe_file(path, content)
             return
         with atomic_output(Path(self.url, name)) as temporary, open(temporary, "wb") as file:
@@ -161,7 +161,7 @@ class Folder:
                 return
 
     def _remove_remote(self, name: str, contents: Contents) -> None:
-        filesystem, root = self.locate()
+        filesystem, root = self._locate()
         with suppress(FileNotFoundError):
             paths = [path for path in filesystem.find(f"{root}/{name}") if contents.holds(path[len(root) + 1 :])]
             if any(map(glob.has_magic, paths)):
@@ -190,7 +190,7 @@ class Folder:
         if self.is_local:
             return os.path.isfile(os.path.join(self.url, name))
         try:
-            self._reading(name, lambda file: file.up_to(0, 1))
+            self._reading(name, lambda file: file.read_range(0, 1))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return False
         return True
@@ -198,7 +198,7 @@ class Folder:
     def head(self, name: str) -> bytes:
         """The start of a file, enough to tell what wrote it; nothing if there is no such file."""
         try:
-            return self._reading(name, lambda file: file.up_to(0, END_BYTES)[0])
+            return self._reading(name, lambda file: file.read_range(0, END_BYTES)[0])
         except (FileNotFoundError, NotADirectoryError):
             return b""
 

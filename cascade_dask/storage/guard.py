@@ -25,7 +25,7 @@ _SAME_SCHEME = {"s3a": "s3", "gcs": "gs"}
 
 
 @dataclass(frozen=True)
-class Kind:
+class OutputKind:
     """A kind of local output, such as a recipe or an export.
 
     `name` is for messages, as in "a recipe". `recognises` tells whether a file or folder that is not empty is one.
@@ -37,7 +37,7 @@ class Kind:
     contents: Contents | None = None
 
 
-def check_output(path: Place, kind: Kind, inputs: Iterable[Place | None], overwrite: bool) -> Path:
+def check_output(path: Place, kind: OutputKind, inputs: Iterable[Place | None], overwrite: bool) -> Path:
     """The real path of a local output, or an InputError if writing there could lose anything.
 
     What is there already must be empty, or else be of the same `kind`, with `overwrite` given.
@@ -108,7 +108,7 @@ def check_entries(root: Place, contents: Contents) -> None:
         raise InputError(f"{Path(root, name)} is {found}. Move it away, or give another folder.")
 
 
-def marked(pattern: bytes, at_end: bool = False) -> Callable[[Path], bool]:
+def file_contains(pattern: bytes, at_end: bool = False) -> Callable[[Path], bool]:
     """A test of whether a regular expression is found near the start of a file, or near its end."""
 
     def is_marked(path: Path) -> bool:
@@ -120,7 +120,7 @@ def marked(pattern: bytes, at_end: bool = False) -> Callable[[Path], bool]:
     return is_marked
 
 
-def _check_replaceable(target: Path, kind: Kind, overwrite: bool) -> None:
+def _check_replaceable(target: Path, kind: OutputKind, overwrite: bool) -> None:
     needed = "file" if kind.contents is None else "folder"
     found = _type_of(target)
     if found != needed:

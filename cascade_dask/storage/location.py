@@ -14,7 +14,7 @@ from cascade_dask import validation
 from cascade_dask.errors import InputError, redact
 from cascade_dask.storage.kvstore import KvStore
 from cascade_dask.storage.ranges import RemoteFile, Span, read_range_of, read_spans
-from cascade_dask.storage.threads import each
+from cascade_dask.storage.threads import map_in_threads
 
 if TYPE_CHECKING:
     from cascade_dask.storage.remote.service import Service
@@ -125,7 +125,7 @@ class Location:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
-    def up_to(self, start: int, size: int) -> tuple[bytes, int]:
+    def read_range(self, start: int, size: int) -> tuple[bytes, int]:
         """At most `size` bytes from `start`, and the file's length."""
         if self.is_local:
             with open(self.url, "rb") as file:
@@ -134,14 +134,14 @@ class Location:
 
     def parts(self, spans: Sequence[Span]) -> list[bytes]:
         """The bytes of each span, which is a start and a size. Spans that adjoin are read in one request."""
-        return read_spans(self.up_to, spans, str(self), remote=not self.is_local)
+        return read_spans(self.read_range, spans, str(self), remote=not self.is_local)
 
     def open(self, page_bytes: int = _HEADER_BYTES) -> Any:
         """A seekable binary file. From a server it is fetched in pages of `page_bytes`."""
         if self.is_local:
             return open(self.url, "rb")
         if self.service.reads_by_request:
-            return RemoteFile.open(self.up_to, str(self), page_bytes)
+            return RemoteFile.open(self.read_range, str(self), page_bytes)
         filesystem, path = self.service.filesystem()
         return filesystem.open(path, "rb")
 
@@ -159,7 +159,7 @@ class Location:
                     raise
                 return refusal
 
-        answers = list(map(read, names)) if self.is_local else each(read, names, remote=True)
+        answers = list(map(read, names)) if self.is_local else map_in_threads(read, names, remote=True)
         found = {
             name: _json_object(self / name, answer)
             for name, answer in zip(names, answers, strict=True)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cascade_dask.storage.threads import each
+from cascade_dask.storage.threads import map_in_threads
 
 Span = tuple[int, int]
 """The start and the size of a range of bytes."""
@@ -40,7 +40,7 @@ def read_spans(read_range: ReadRange, spans: Sequence[Span], name: str, remote: 
 
     groups = _adjoining(spans)
     found: dict[Span, bytes] = {}
-    for parts in each(read_group, groups, remote=True) if remote else map(read_group, groups):
+    for parts in map_in_threads(read_group, groups, remote=True) if remote else map(read_group, groups):
         found.update(parts)
     return [found[span] for span in spans]
 

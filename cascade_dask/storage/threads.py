@@ -22,7 +22,7 @@ def _pool(_process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(REQUESTS, _NAME)
 
 
-def each(function: Callable[[A], B], items: Sequence[A], remote: bool) -> list[B]:
+def map_in_threads(function: Callable[[A], B], items: Sequence[A], remote: bool) -> list[B]:
     """`function` of every item, in order, from many threads if it waits for a `remote` server and else from a few.
 
     After a failure no further item is begun.

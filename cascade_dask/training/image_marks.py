@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from cascade_dask.analysis.evaluation.label_image import MAX_CLASSES, Census, filled_tiles, read_labels
+from cascade_dask.analysis.evaluation.label_image import MAX_CLASSES, LabelValues, filled_tiles, read_labels
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array, Image
@@ -58,9 +58,9 @@ class ImageMarks(TrainingMarks):
                     marks[plane] = UNLABELLED
         return marks
 
-    def _scan(self) -> Census:
+    def _scan(self) -> LabelValues:
         """Note the painted planes of each cell."""
-        census = Census()
+        census = LabelValues()
         for tile, voxels in filled_tiles(self.image, self.whole):
             census.add(tile, voxels)
             for part in tile.tiles(self.cell):
@@ -70,7 +70,7 @@ class ImageMarks(TrainingMarks):
                     self.planes[part.cells(self.cell).lo].update(map(tuple, planes.tolist()))
         return census
 
-    def _check(self, census: Census) -> None:
+    def _check(self, census: LabelValues) -> None:
         values = census.values
         name = self.image.location
         shown = ", ".join(map(str, sorted(values)[:MAX_CLASSES]))

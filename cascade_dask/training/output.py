@@ -13,7 +13,7 @@ from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.storage.atomic import temporary_beside
 from cascade_dask.storage.contents import Contents
 from cascade_dask.storage.folder import Folder
-from cascade_dask.storage.guard import Kind, check_entries, check_output, marked, places_of
+from cascade_dask.storage.guard import OutputKind, check_entries, check_output, file_contains, places_of
 
 RECIPE = "recipe.toml"
 REPORT = "training.json"
@@ -73,7 +73,7 @@ def _own_files(out: Path) -> list[Path]:
     files = [out / entry.name for entry in _FILES.walk(out) if entry.is_own]
     for file in files:
         if file.name == CHECKPOINT:
-            is_ours = marked(CHECKPOINT_KEY.encode())(file)
+            is_ours = file_contains(CHECKPOINT_KEY.encode())(file)
         elif file.name == RECIPE:
             is_ours = bool(models) and recipe.RECIPE.recognises(file)
         else:
@@ -89,7 +89,7 @@ def _is_training(out: Path) -> bool:
     return True
 
 
-_TRAINING = Kind("a training", _is_training, _FILES)
+_TRAINING = OutputKind("a training", _is_training, _FILES)
 
 
 def _earlier(out: Path, overwrite: bool) -> list[Path]:

@@ -18,8 +18,7 @@ from cascade_dask.engine.stages import ResolvedStage, resolve_stages
 from cascade_dask.errors import InputError, RunError, wrap_errors
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array, Image
-from cascade_dask.image.formats import open_image, open_marked
-from cascade_dask.image.formats.opening import Opening
+from cascade_dask.image.opening import ImageOptions, open_image, open_marked
 from cascade_dask.image.region import parse_region
 from cascade_dask.progress import Progress, open_progress
 from cascade_dask.recipe import load_cascade, save_cascade
@@ -129,7 +128,7 @@ def train(
             image, labels, out, holdout=holdout, seed=seed, overwrite=overwrite, progress=progress, **options
         )
     options = {key: value for key, value in options.items() if value is not None}
-    image = open_image(image, **{key: options.pop(key) for key in Opening.__annotations__ if key in options})
+    image = open_image(image, **{key: options.pop(key) for key in ImageOptions.__annotations__ if key in options})
     if unknown := options.keys() - _OPTIONS[kind].keys():
         key = min(unknown)
         raise InputError(f"{key} is not an option of the {kind}. {validation.nearest(key, _OPTIONS[kind])}")

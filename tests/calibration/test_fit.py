@@ -9,7 +9,7 @@ import cascade_dask as cd
 from cascade_dask.calibration.candidates import RecipeCandidate
 from cascade_dask.calibration.decision import with_gates, without_first_gate
 from cascade_dask.calibration.fit import Fit, SampledObjects, ScaledScores, fits, threshold_for
-from cascade_dask.calibration.sampling import Sample, ranks_of
+from cascade_dask.calibration.sampling import GrowingSample, ranks_of
 from cascade_dask.detectors import Intensity
 from cascade_dask.engine.sample import ObjectBlocks
 
@@ -19,7 +19,7 @@ def one_in_each(blocks):
 
 
 def test_a_sample_keeps_its_blocks_as_it_grows_and_its_even_share_is_exact():
-    even = Sample.empty(np.arange(1000) * 7, seed=0).with_even_share(0.05)
+    even = GrowingSample.empty(np.arange(1000) * 7, seed=0).with_even_share(0.05)
     grown = even.with_top_ranks(ranks_of(-np.arange(1000)), top=20, chance=1)
     assert len(even.drawn) == 50
     assert set(even.drawn) | set(np.arange(20) * 7) <= set(grown.drawn)
@@ -30,7 +30,7 @@ def test_weighted_objects_estimate_the_count_though_the_sample_favours_some_bloc
     objects = ObjectBlocks(id=np.arange(600) // 2, block=np.arange(600) * 3)
     estimates = []
     for seed in range(100):
-        sample = Sample.empty(blocks, seed).with_even_share(0.03).with_top_ranks(blocks, top=100, chance=1)
+        sample = GrowingSample.empty(blocks, seed).with_even_share(0.03).with_top_ranks(blocks, top=100, chance=1)
         touching = objects.id[np.isin(objects.block, sample.drawn)]
         estimates.append(sample.weighted(objects.where(np.isin(objects.id, touching))).weights.sum())
     assert np.mean(estimates) == pytest.approx(300, rel=0.06)

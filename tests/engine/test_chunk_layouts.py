@@ -34,8 +34,8 @@ from cascade_dask.executor.options import ExecutorOptions
 from cascade_dask.geometry import Box, Grid
 from cascade_dask.geometry.blocks import Tiling
 from cascade_dask.image.formats import stored
-from cascade_dask.image.formats.arrays import Lazy
-from cascade_dask.image.formats.hdf5_arrays import Datasets
+from cascade_dask.image.formats.arrays import DaskArray
+from cascade_dask.image.formats.hdf5.arrays import Datasets
 from cascade_dask.image.formats.tensorstored import TensorStored
 from cascade_dask.image.scratch import chunks as scratch_chunks
 from cascade_dask.image.scratch import levels
@@ -55,7 +55,7 @@ def small(monkeypatch):
     monkeypatch.setattr(levels, "_AWKWARD_BYTES", 2**10)
     monkeypatch.setattr(scratch_chunks, "_PAGE_BYTES", 2**12)
     monkeypatch.setattr(scratch_chunks, "_OPEN_PAGES", 4)
-    monkeypatch.setattr(stored.Stored, "cache_bytes", lambda array, _: 0 if array.keeps_chunks else 2**16)
+    monkeypatch.setattr(stored.StoredArray, "cache_bytes", lambda array, _: 0 if array.keeps_chunks else 2**16)
     monkeypatch.setattr("cascade_dask.engine.groups._GROUP_BLOCKS", 4)
 
 
@@ -79,10 +79,10 @@ def decodes(small, monkeypatch):
 
     count(TensorStored, "read", lambda array, box: under(array, [box]))
     count(TensorStored, "read_many", under)
-    count(stored.Chunked, "_fetched", lambda _, indices: indices)
-    count(Lazy, "read_many", under)
+    count(stored.ChunkedArray, "_fetched", lambda _, indices: indices)
+    count(DaskArray, "read_many", under)
     count(Datasets, "read_many", under)
-    monkeypatch.setattr("cascade_dask.report.write._attempt", lambda *_: None)
+    monkeypatch.setattr("cascade_dask.report.write._write_own_report", lambda *_: None)
     monkeypatch.setattr("cascade_dask.pipeline.require_reach", lambda *_: None)
     return counts
 

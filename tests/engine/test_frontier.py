@@ -35,7 +35,9 @@ def ids_of(bits):
 
 
 class Stage(RuleBasedStateMachine):
-    @initialize(seed=st.integers(0, 2**16), links=st.sampled_from([0.05, 0.02, 0.2]), share=st.sampled_from([0.5, 0.05]))
+    @initialize(
+        seed=st.integers(0, 2**16), links=st.sampled_from([0.05, 0.02, 0.2]), share=st.sampled_from([0.5, 0.05])
+    )
     def flag(self, seed, links, share):
         random = np.random.default_rng(seed)
         self.reaches = random.random((BLOCKS, BLOCKS)) < links

@@ -19,7 +19,7 @@ from cascade_dask.detectors import Boxes, Intensity, Mask
 from cascade_dask.detectors.base import Patch, View
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
-from cascade_dask.image.formats import open_marked
+from cascade_dask.image.opening import open_marked
 
 IMAGE = blobs((150, 180), share=0.2)
 DENSE = reference(IMAGE, 1000)

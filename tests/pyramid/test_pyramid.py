@@ -19,7 +19,7 @@ from skimage.measure import block_reduce
 
 import cascade_dask as cd
 from cascade_dask.errors import InputError, RunError
-from cascade_dask.image.stamp import Stamp
+from cascade_dask.image.stamp import ImageStamp
 from cascade_dask.pyramid import plan as planning
 from cascade_dask.pyramid.folder import PyramidFolder
 from cascade_dask.storage.claim import claim_folder
@@ -85,7 +85,7 @@ def test_names_offsets_and_positions_are_kept(write, run, tmp_path):
 
 @pytest.mark.parametrize("chunks", [(5, 25, 30), (1, 75, 130)])
 def test_the_source_is_read_once(write, tmp_path, chunks, monkeypatch):
-    monkeypatch.setattr("cascade_dask.image.formats.stored.Stored.cache_bytes", lambda *_: 0)
+    monkeypatch.setattr("cascade_dask.image.formats.stored.StoredArray.cache_bytes", lambda *_: 0)
     source = zarr.open(write_ome(tmp_path / "a", [SCENE], chunks))["0"]
     with servers.running(servers.files(tmp_path)) as server:
         np.testing.assert_array_equal(write(f"{server.url}/a", levels=4)[0], SCENE)
@@ -135,7 +135,7 @@ def test_an_interrupted_pyramid_is_no_image_and_resumes(write, tmp_path, monkeyp
 
 
 def test_after_a_restart_the_tiles_of_an_unfinished_pyramid_are_compared(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(Stamp, "of", lambda image: Stamp("unchanged", is_proof=True))
+    monkeypatch.setattr(ImageStamp, "of", lambda image: ImageStamp("unchanged", is_proof=True))
     with monkeypatch.context() as patch:
         patch.setattr(PyramidFolder, "finish", lambda self: 1 / 0)
         with pytest.raises(ZeroDivisionError):

@@ -128,7 +128,7 @@ def test_an_object_is_decoded_by_its_content_encoding(s3, encoding, encode):
     file = Location(f"s3://test/encoded/{encoding}", s3)
     assert file.content() == SCENE.tobytes()
     with pytest.raises(OSError, match="a part of it cannot be read"):
-        file.up_to(0, 10)
+        file.read_range(0, 10)
 
 
 def test_public_zarr_chunks_are_decoded_by_their_content_encoding(buckets, s3, tmp_path):
@@ -177,9 +177,9 @@ def test_credentials_that_appear_after_a_failed_search_are_found(buckets, s3, mo
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
     file = Location("s3://private/a.tif", buckets)
     with pytest.raises(PermissionError, match="no AWS credentials were found"):
-        file.up_to(0, 2)
+        file.read_range(0, 2)
     (tmp_path / "keys").write_text(f"[default]\naws_access_key_id={s3['key']}\naws_secret_access_key={s3['secret']}\n")
-    assert file.up_to(0, 2)[0] == b"II"
+    assert file.read_range(0, 2)[0] == b"II"
 
 
 def test_no_file_holds_the_keys_once_an_array_is_open(buckets, s3, monkeypatch, tmp_path):

@@ -38,7 +38,7 @@ class BoxList(NamedTuple):
     has_origin: bool = False
 
 
-def read_listed(source: Any) -> BoxList | None:
+def read_boxes(source: Any) -> BoxList | None:
     """The boxes of a file, a folder or a pandas table, or None if it is in no format of boxes."""
     name = table_name(source)
     suffix = Path(name).suffix.lower()

@@ -10,7 +10,7 @@ import numpy as np
 
 from cascade_dask.analysis.evaluation.box_formats import BoxList
 from cascade_dask.analysis.evaluation.frame_files import find_frames, frame_files, pair_files
-from cascade_dask.analysis.evaluation.label_image import Census, open_labels, read_labels
+from cascade_dask.analysis.evaluation.label_image import LabelValues, open_labels, read_labels
 from cascade_dask.errors import CascadeWarning, InputError
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
@@ -24,7 +24,7 @@ NO_BOXES = (
 )
 
 
-class Stack(NamedTuple):
+class FrameStack(NamedTuple):
     """An image as frames, which lie along the first of `axes` if that is t or z.
 
     `files` and their `shapes` are given if each frame has its own.
@@ -49,7 +49,7 @@ class TrueBoxes(NamedTuple):
     labelled: Array
 
 
-def place(listed: BoxList, stack: Stack) -> TrueBoxes:
+def place_boxes(listed: BoxList, stack: FrameStack) -> TrueBoxes:
     """The listed boxes, placed in `stack`.
 
     Boxes without area, and those of frames that are not at hand, are left out with a warning.
@@ -75,7 +75,7 @@ def place(listed: BoxList, stack: Stack) -> TrueBoxes:
     return _clipped(TrueBoxes(listed.meaning, np.hstack([lo, hi])[kept], listed.vague[kept], labelled), stack)
 
 
-def _listed_corners(listed: BoxList, stack: Stack) -> tuple[Array, Array]:
+def _listed_corners(listed: BoxList, stack: FrameStack) -> tuple[Array, Array]:
     """The boxes' corners on the stack's axes. Along an axis that the list lacks they reach from 0 to 1."""
     listed_lo, listed_hi = np.split(listed.boxes, 2, axis=1)
     lo = np.zeros((len(listed.boxes), len(stack.axes)))
@@ -93,7 +93,7 @@ def _listed_corners(listed: BoxList, stack: Stack) -> tuple[Array, Array]:
     return lo, hi
 
 
-def _frame_axis(listed: BoxList, stack: Stack) -> int | None:
+def _frame_axis(listed: BoxList, stack: FrameStack) -> int | None:
     """The axis on which the list has no column, so that its frames must place the boxes. A second one is refused."""
     if "z" in listed.axes and "z" not in stack.axes and not listed.frames:
         return None
@@ -123,7 +123,7 @@ def _frames(listed: BoxList, files: Sequence[Path] | None, count: int) -> dict[s
     return frames
 
 
-def _clipped(truth: TrueBoxes, stack: Stack) -> TrueBoxes:
+def _clipped(truth: TrueBoxes, stack: FrameStack) -> TrueBoxes:
     """The boxes that have an area, cut to their frames. Boxes that look misread are refused."""
     lo, hi = np.split(truth.boxes, 2, axis=1)
     extent = np.broadcast_to(stack.shape, lo.shape).copy()
@@ -152,7 +152,7 @@ def _clipped(truth: TrueBoxes, stack: Stack) -> TrueBoxes:
     return truth._replace(boxes=clipped[has_area], vague=truth.vague[has_area])
 
 
-def _describe(box: Array, stack: Stack) -> str:
+def _describe(box: Array, stack: FrameStack) -> str:
     lo, hi = np.split(box, 2)
     return ",".join(f"{axis}={start:g}:{stop:g}" for axis, start, stop in zip(stack.axes, lo, hi, strict=True))
 
@@ -162,7 +162,7 @@ def _warn(text: str) -> None:
 
 
 def instance_masks(
-    source: Any, stack: Stack, ndim: int, storage_options: Mapping[str, Any] | None
+    source: Any, stack: FrameStack, ndim: int, storage_options: Mapping[str, Any] | None
 ) -> Iterator[tuple[Shape, Array]]:
     """Each labelled frame's index, and its labels on the `ndim` last axes, with cells numbered from 1 without gaps.
 
@@ -175,7 +175,7 @@ def instance_masks(
     if math.prod(frame_shape) > MAX_MASK_VOXELS:
         raise InputError(f"a mask of shape {frame_shape} is past the limit of {MAX_MASK_VOXELS:.1e} voxels")
     for index, location, labels in _read_masks(source, stack, frame_axes, storage_options):
-        found = Census()
+        found = LabelValues()
         found.add(Box.of(labels.shape), labels)
         if found.may_be_classes:
             found.refuse_classes(label(labels != 0).max(), location)
@@ -186,7 +186,7 @@ def instance_masks(
 
 
 def _read_masks(
-    source: Any, stack: Stack, frame_axes: int, options: Mapping[str, Any] | None
+    source: Any, stack: FrameStack, frame_axes: int, options: Mapping[str, Any] | None
 ) -> Iterator[tuple[Shape, str, Array]]:
     """Each labelled frame's index, the file that holds its labels, and those as they are stored."""
     if stack.files and frame_axes == 1 and (files := frame_files(source)):

@@ -14,9 +14,9 @@ from cascade_dask.analysis.evaluation.compare_boxes import compare_boxes
 from cascade_dask.analysis.evaluation.compare_labels import compare_labels, truth_layer
 from cascade_dask.analysis.evaluation.compare_points import compare_points, point_voxels
 from cascade_dask.analysis.evaluation.label_image import one_class, open_labels
-from cascade_dask.analysis.evaluation.layers import Layer
+from cascade_dask.analysis.evaluation.layers import LabelLayer
 from cascade_dask.analysis.evaluation.points import is_table
-from cascade_dask.analysis.evaluation.rates import Blocks, Rates, rates
+from cascade_dask.analysis.evaluation.rates import Rates, RegionBlocks, rates
 from cascade_dask.analysis.evaluation.scope import (
     has_own_masks,
     is_dense,
@@ -30,8 +30,8 @@ from cascade_dask.errors import InputError, RunError, wrap_errors
 from cascade_dask.geometry import Box, Shape, map_bounds, map_box
 from cascade_dask.image.region import own_coordinates
 from cascade_dask.progress import open_progress
-from cascade_dask.results import names
 from cascade_dask.results.result import Result, as_result
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 
@@ -220,7 +220,7 @@ def _rates(result: Result, truth: Any, dense: Result, region: Box, options: Mapp
     if is_dense(result) or not is_dense(dense) or has_own_masks(result, dense):
         raise InputError(f"rates need a cascade in {result.path}, and the same recipe run with --dense in {dense.path}")
     base, level = result.layout.levels[0], result.level()
-    blocks = Blocks(result, level, map_box(region, base, level))
+    blocks = RegionBlocks(result, level, map_box(region, base, level))
     if is_table(truth):
         points = point_voxels(truth, result.layout)
         at_level, _ = map_bounds(points, points + 1, base, level)
@@ -228,12 +228,12 @@ def _rates(result: Result, truth: Any, dense: Result, region: Box, options: Mapp
     else:
         _, layer = truth_layer(truth, result, region, options)
         true = blocks.of_layer(layer)
-    dense_blocks = blocks.of_layer(Layer.of_run(dense))
+    dense_blocks = blocks.of_layer(LabelLayer.of_run(dense))
     unmatched = true & ~dense_blocks
     if has_own_masks(result, truth) and unmatched.any():
         lo = (np.argwhere(unmatched) + blocks.box.lo) * blocks.grid.cell
         true[unmatched] = under_masks(result)(lo, np.add(lo, blocks.grid.cell, dtype=np.int64), level)
-    return rates(blocks, _decided_together(result), true, dense_blocks, blocks.of_layer(Layer.of_run(result)))
+    return rates(blocks, _decided_together(result), true, dense_blocks, blocks.of_layer(LabelLayer.of_run(result)))
 
 
 def _decided_together(result: Result) -> Shape:

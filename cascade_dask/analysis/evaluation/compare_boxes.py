@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask.analysis.evaluation.box_formats import BoxList, read_listed
-from cascade_dask.analysis.evaluation.box_labels import Stack, TrueBoxes, instance_masks, place
+from cascade_dask.analysis.evaluation.box_formats import BoxList, read_boxes
+from cascade_dask.analysis.evaluation.box_labels import FrameStack, TrueBoxes, instance_masks, place_boxes
 from cascade_dask.analysis.evaluation.frame_files import frame_files
 from cascade_dask.analysis.evaluation.points import is_table
 from cascade_dask.analysis.evaluation.scope import has_own_masks, under_masks
@@ -33,7 +33,7 @@ def compare_boxes(
     is_xml = isinstance(truth, str | os.PathLike) and os.fspath(truth).lower().endswith(".xml")
     # A table may hold both points and boxes, as our own does.
     wants_points = is_table(truth) and not (has_boxes or iou or is_xml)
-    listed = None if wants_points else read_listed(truth)
+    listed = None if wants_points else read_boxes(truth)
     if listed is None and (is_table(truth) or not has_boxes):
         return None
     from cascade_dask.analysis.evaluation.boxes import IOU, rank
@@ -59,17 +59,17 @@ def compare_boxes(
     return Comparison("boxes", meaning, ranking.score(), average_precision=ranking.average_precision)
 
 
-def stack_of(result: Result) -> Stack:
+def stack_of(result: Result) -> FrameStack:
     """A run's image as frames, with their files if each has its own."""
     image = result.layout
     shape = image.levels[0].shape
     location = Path(image.location)
     files = [file for file in frame_files(image.location) or [location] if location in (file, file.parent)]
     frames = shape[0] if len(shape) > 2 else 1
-    return Stack(result.axes, shape, files if len(files) == frames else None, origin=image.origin)
+    return FrameStack(result.axes, shape, files if len(files) == frames else None, origin=image.origin)
 
 
-def _require_same_depth(found: Array, true: Array, stack: Stack) -> None:
+def _require_same_depth(found: Array, true: Array, stack: FrameStack) -> None:
     """Refuse flat true boxes for deep found ones. A box has little in common with any one of its sections."""
     if "z" not in stack.axes or not len(true):
         return
@@ -97,12 +97,12 @@ def _touch(boxes: Array, region: Box) -> Array:
     return np.asarray(((lo < region.hi) & (hi > region.lo)).all(axis=1))
 
 
-def _true_boxes(source: Any, stack: Stack, ndim: int, options: Mapping[str, Any] | None) -> TrueBoxes:
+def _true_boxes(source: Any, stack: FrameStack, ndim: int, options: Mapping[str, Any] | None) -> TrueBoxes:
     """The boxes of a list, of another run, or of the cells in masks whose `ndim` last axes make a frame."""
     from scipy.ndimage import find_objects
 
     if isinstance(source, BoxList):
-        return place(source, stack)
+        return place_boxes(source, stack)
     if isinstance(source, Result):
         return TrueBoxes("another run", _corners(source), np.zeros(source.count, bool), np.ones(stack.shape[0], bool))
     labelled = np.zeros(stack.shape[0], bool)

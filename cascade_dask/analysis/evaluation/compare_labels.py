@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask.analysis.evaluation.label_image import Census, filled_tiles, open_labels
-from cascade_dask.analysis.evaluation.layers import Layer
+from cascade_dask.analysis.evaluation.label_image import LabelValues, filled_tiles, open_labels
+from cascade_dask.analysis.evaluation.layers import LabelLayer
 from cascade_dask.analysis.evaluation.overlaps import Overlaps, overlaps
 from cascade_dask.analysis.evaluation.scope import has_own_masks, under_masks
 from cascade_dask.analysis.evaluation.scores import Comparison, Score, TruthKind, paired
@@ -31,7 +31,7 @@ def compare_labels(
     advance: Callable[[int, int], None],
 ) -> Comparison:
     """The run's objects and voxels against the true ones in `region`, on the finer of their two levels."""
-    found = Layer.of_run(result)
+    found = LabelLayer.of_run(result)
     kind, true = truth_layer(truth, result, region, options)
     grid = max(found.level, true.level, key=lambda level: math.prod(level.shape))
     summary = result.summary
@@ -45,28 +45,30 @@ def compare_labels(
     return Comparison(kind, _MEANINGS[kind], objects, merged, _score_voxels(pairs))
 
 
-def truth_layer(truth: Any, result: Result, region: Box, options: Mapping[str, Any] | None) -> tuple[TruthKind, Layer]:
+def truth_layer(
+    truth: Any, result: Result, region: Box, options: Mapping[str, Any] | None
+) -> tuple[TruthKind, LabelLayer]:
     """What the truth turns out to be in `region`, and its labels. They lie on level 0 or on the run's last level."""
     if isinstance(truth, Result):
-        return "run", Layer.of_run(truth)
+        return "run", LabelLayer.of_run(truth)
     image = result.layout
     base = image.levels[0]
     labels = open_labels(truth, image.axes, [base.shape, result.level().shape], options)
     level = base if labels.levels[0].shape == base.shape else result.level()
     box = map_box(region, base, level)
-    found = Census()
+    found = LabelValues()
     for tile, voxels in filled_tiles(labels, box):
         found.add(tile, voxels)
         if not found.may_be_mask:
             break
-    mask = Layer(labels, level, binary=True)
+    mask = LabelLayer(labels, level, binary=True)
     if found.is_mask:
         return "mask", mask
     if found.may_be_classes:
         raster = Raster(level.shape, len(image.spatial_axes), len(image.spatial_axes))
         components = overlaps(mask, mask, level, raster, box, lambda done, total: None).true
         found.refuse_classes(_count_objects(components), labels.location)
-    return "labels", Layer(labels, level)
+    return "labels", LabelLayer(labels, level)
 
 
 def _score_objects(pairs: Overlaps, iou: float) -> tuple[Score, int]:

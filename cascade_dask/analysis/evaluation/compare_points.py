@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cascade_dask import units, validation
-from cascade_dask.analysis.evaluation.layers import Layer
+from cascade_dask.analysis.evaluation.layers import LabelLayer
 from cascade_dask.analysis.evaluation.points import read_points
 from cascade_dask.analysis.evaluation.scope import masks_of, under_masks
 from cascade_dask.analysis.evaluation.scores import Comparison, paired
@@ -39,7 +39,7 @@ def compare_points(
     offsets = _offsets_within(_reach(tolerance, image))
     points = point_voxels(table, image)
     points = points[region.holds(points)]
-    object_ids, point_indices = _candidate_pairs(Layer.of_run(result), base, points, offsets, advance)
+    object_ids, point_indices = _candidate_pairs(LabelLayer.of_run(result), base, points, offsets, advance)
     true_count = len(points)
     missed = np.delete(points, point_indices, axis=0)
     if len(missed) and masks_of(result):
@@ -58,7 +58,7 @@ def _offsets_within(reach: Array) -> Ints:
 
 
 def _candidate_pairs(
-    found: Layer, base: Level, points: Ints, offsets: Ints, advance: Callable[[int, int], None]
+    found: LabelLayer, base: Level, points: Ints, offsets: Ints, advance: Callable[[int, int], None]
 ) -> tuple[Ints, Ints]:
     """The object's id and the point's index for each object that lies at one of `offsets` from a point.
 

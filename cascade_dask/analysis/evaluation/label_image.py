@@ -12,7 +12,7 @@ from cascade_dask import validation
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array, Image, Source, marks
-from cascade_dask.image.formats import open_marked
+from cascade_dask.image.opening import open_marked
 from cascade_dask.image.tiles import stored_tiles, tile_shape
 
 MAX_CLASSES = 8
@@ -49,7 +49,7 @@ def open_labels(
             f"the labels in {picture.location} have shape {picture.levels[0].shape}, but must have the image's, "
             f"{' or '.join(map(str, dict.fromkeys(shapes)))}, on axes {', '.join(axes)}"
         )
-    found = marks.Marks.of(picture)
+    found = marks.MarkedImage.of(picture)
     if label is not None:
         found.require_value("label", validation.whole("label", label))
     if background:
@@ -99,7 +99,7 @@ def one_class(labels: Image, label: int) -> Image:
     return replace(labels, sources=(_Equal(labels.sources[0], validation.whole("label", label)),))
 
 
-class Census:
+class LabelValues:
     """The values other than 0 in a label image, gathered tile by tile."""
 
     def __init__(self) -> None:

@@ -10,12 +10,12 @@ from cascade_dask.analysis.evaluation.label_image import read_labels
 from cascade_dask.geometry import Box, Grid, Ints, Level, holders, map_bounds, map_box
 from cascade_dask.image import Array, Image
 from cascade_dask.image.tiles import stored_tiles, tile_shape
-from cascade_dask.results import names
 from cascade_dask.results.result import Result
+from cascade_dask.storage import names
 
 
 @dataclass(frozen=True)
-class Layer:
+class LabelLayer:
     """Labels that lie on `level` of the scanned image. If `binary`, their objects are their connected components."""
 
     labels: Image
@@ -23,7 +23,7 @@ class Layer:
     binary: bool = False
 
     @classmethod
-    def of_run(cls, result: Result) -> Layer:
+    def of_run(cls, result: Result) -> LabelLayer:
         return cls(result.open(names.LABELS), result.level())
 
     def read(self, box: Box, grid: Level) -> Array:

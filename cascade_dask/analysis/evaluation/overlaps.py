@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cascade_dask.analysis.evaluation.layers import Layer
+from cascade_dask.analysis.evaluation.layers import LabelLayer
 from cascade_dask.analysis.evaluation.scope import UnderMasks
 from cascade_dask.geometry import Box, Grid, Ints, Level
 from cascade_dask.image import Array
@@ -73,8 +73,8 @@ _NO_BORDER = _BorderRuns(_NONE, _NONE, _NONE)
 
 
 def overlaps(
-    found: Layer,
-    truth: Layer,
+    found: LabelLayer,
+    truth: LabelLayer,
     grid: Level,
     raster: Raster,
     region: Box,

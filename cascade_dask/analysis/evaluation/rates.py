@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cascade_dask import theory
-from cascade_dask.analysis.evaluation.layers import Layer
+from cascade_dask.analysis.evaluation.layers import LabelLayer
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Grid, Ints, Level, Shape, reduce_spans
 from cascade_dask.image import Array
@@ -55,7 +55,7 @@ class Rates:
         return {key: value._asdict() if isinstance(value, Rate) else value for key, value in values.items()}
 
 
-class Blocks:
+class RegionBlocks:
     """The last stage's blocks that meet `region`, a box of its `level`. Each method gives a flag for each."""
 
     def __init__(self, result: Result, level: Level, region: Box) -> None:
@@ -77,7 +77,7 @@ class Blocks:
         found[*(points[self.region.holds(points)] // self.grid.cell - self.box.lo).T] = True
         return found
 
-    def of_layer(self, layer: Layer) -> Array:
+    def of_layer(self, layer: LabelLayer) -> Array:
         """The blocks that hold any label of `layer`."""
         found = np.zeros(self.box.shape, bool)
         block = self.grid.cell
@@ -97,7 +97,7 @@ def _any(flags: Array, box: Box, cell: Shape) -> Array:
     return flags
 
 
-def rates(blocks: Blocks, parent: Shape, true: Array, dense: Array, found: Array) -> Rates:
+def rates(blocks: RegionBlocks, parent: Shape, true: Array, dense: Array, found: Array) -> Rates:
     """The rates, from the blocks that hold a `true` object, one of the `dense` run, and one `found` by the cascade.
 
     `parent` is the shape, in blocks, for which the gates decide at once.

@@ -32,7 +32,7 @@ _OPAQUE = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakS
 _CONNECTIONS = ("distributed", "tornado", "asyncio")
 
 
-class Member(NamedTuple):
+class NamedValue(NamedTuple):
     """A value within another. `name` is what code calls it: a variable, an attribute or a key."""
 
     value: Any
@@ -84,12 +84,12 @@ def attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def named(table: dict[str, Any]) -> list[Member]:
+def named(table: dict[str, Any]) -> list[NamedValue]:
     """The entries of a table whose order means nothing."""
-    return [Member(table[name], name) for name in sorted(table, key=str)]
+    return [NamedValue(table[name], name) for name in sorted(table, key=str)]
 
 
-def parts(value: Any, in_eval_mode: bool) -> list[Member]:
+def parts(value: Any, in_eval_mode: bool) -> list[NamedValue]:
     """All that decides how `value` behaves, but its class. `in_eval_mode` says that networks will be put in it."""
     torch = sys.modules.get("torch")
     if is_a(value, np.ndarray | np.generic):
@@ -103,26 +103,28 @@ def parts(value: Any, in_eval_mode: bool) -> list[Member]:
     if is_a(value, types.MappingProxyType):
         return list(_items(dict(value)))
     if is_a(value, types.MethodType):
-        return [Member(value.__func__), Member(value.__self__)]
+        return [NamedValue(value.__func__), NamedValue(value.__self__)]
     if is_a(value, staticmethod | classmethod):
-        return [Member(value.__func__)]
+        return [NamedValue(value.__func__)]
     if is_a(value, property):
-        return [Member(value.fget), Member(value.fset)]
+        return [NamedValue(value.fget), NamedValue(value.fset)]
     if is_a(value, functools.cached_property):
-        return [Member(value.func)]
+        return [NamedValue(value.func)]
     if is_a(value, functools.partial):
-        return [Member(value.func), Member(value.args), *named(value.keywords), *_held(value)]
+        return [NamedValue(value.func), NamedValue(value.args), *named(value.keywords), *_held(value)]
     if is_a(value, _OPAQUE):
         return []
     module = str(type(value).__module__)
     if module.partition(".")[0] in _CONNECTIONS and type(value).__name__ != "Future":
         return []
     if is_detector_dataclass(type(value)):
-        return [Member(getattr(value, field.name), field.name) for field in dataclasses.fields(value) if field.compare]
+        return [
+            NamedValue(getattr(value, field.name), field.name) for field in dataclasses.fields(value) if field.compare
+        ]
     if module.partition(".")[0] in ("numba", "functools", "numpy") and "__wrapped__" in (held := attributes(value)):
         # The rest of a Numba function or an lru_cache is what it has compiled or cached.
-        return [Member(held["__wrapped__"]), Member(held.get("targetoptions")), Member(held.get("otypes"))]
-    return [*_pickled(value), Member(attributes(value).get("__wrapped__"))]
+        return [NamedValue(held["__wrapped__"]), NamedValue(held.get("targetoptions")), NamedValue(held.get("otypes"))]
+    return [*_pickled(value), NamedValue(attributes(value).get("__wrapped__"))]
 
 
 def is_detector_dataclass(kind: type) -> bool:
@@ -131,7 +133,7 @@ def is_detector_dataclass(kind: type) -> bool:
     return is_ours and dataclasses.is_dataclass(kind)
 
 
-def _held(value: Any) -> list[Member]:
+def _held(value: Any) -> list[NamedValue]:
     """An object's attributes, without those that a `cached_property` has stored."""
     held = attributes(value)
     for kind in type(value).__mro__:
@@ -141,20 +143,20 @@ def _held(value: Any) -> list[Member]:
     return named(held)
 
 
-def _items(container: Any) -> Iterator[Member]:
+def _items(container: Any) -> Iterator[NamedValue]:
     kind: Any = next(kind for kind in _CONTAINERS if is_a(container, kind))
     if issubclass(kind, dict):
         for key, item in list(kind.items(container)):
-            yield from [Member(item, key)] if type(key) is str else [Member(key), Member(item)]
+            yield from [NamedValue(item, key)] if type(key) is str else [NamedValue(key), NamedValue(item)]
         return
     items = list(kind.__iter__(container))
     if kind in (set, frozenset):
         items.sort(key=_rank)
     if set(map(type, items)) <= _NUMBERS:
         # At once, for speed. Version 2 does not tell equal numbers by whether they are one object.
-        yield Member(marshal.dumps(items, 2))
+        yield NamedValue(marshal.dumps(items, 2))
     else:
-        yield from map(Member, items)
+        yield from map(NamedValue, items)
 
 
 def _rank(item: Any) -> str:
@@ -171,30 +173,30 @@ def _rank(item: Any) -> str:
     return f"{type(item).__qualname__} {plain}"
 
 
-def _array(array: Any) -> list[Member]:
-    about = Member(f"{array.dtype} {array.shape}")
+def _array(array: Any) -> list[NamedValue]:
+    about = NamedValue(f"{array.dtype} {array.shape}")
     if array.dtype.names:
         # Field by field, since the padding between fields holds whatever was in memory.
-        return [about, *(Member(array[name]) for name in array.dtype.names)]
+        return [about, *(NamedValue(array[name]) for name in array.dtype.names)]
     if array.dtype.hasobject or array.dtype.kind == "U":
-        return [about, Member(array.tolist())]
-    return [about, Member(Buffer(array))]
+        return [about, NamedValue(array.tolist())]
+    return [about, NamedValue(Buffer(array))]
 
 
-def _tensor(tensor: Any, torch: Any) -> list[Member]:
-    about = Member(f"{tensor.dtype} {tuple(tensor.shape)}")
+def _tensor(tensor: Any, torch: Any) -> list[NamedValue]:
+    about = NamedValue(f"{tensor.dtype} {tuple(tensor.shape)}")
     if tensor.is_meta:
         return [about]
     values = tensor.detach().cpu()
     values = values.dequantize() if values.is_quantized else values.to_dense().resolve_conj()
     # As bytes, since NumPy lacks some of torch's types.
-    return [about, Member(Buffer(values.contiguous().view(-1).view(torch.uint8).numpy()))]
+    return [about, NamedValue(Buffer(values.contiguous().view(-1).view(torch.uint8).numpy()))]
 
 
-def _network(network: Any, torch: Any, in_eval_mode: bool) -> list[Member]:
+def _network(network: Any, torch: Any, in_eval_mode: bool) -> list[NamedValue]:
     held = {str(name): value for value, name in _held(network)}
     if "_orig_mod" in held.get("_modules", ()):  # The rest is what torch.compile has made of it.
-        return [Member(network._orig_mod)]
+        return [NamedValue(network._orig_mod)]
     if is_a(network, torch.jit.ScriptModule):
         # `code` leaves constants out, and the graph has them.
         graph = network.inlined_graph.str(False) if hasattr(network, "forward") else ""
@@ -211,7 +213,7 @@ def _network(network: Any, torch: Any, in_eval_mode: bool) -> list[Member]:
     return named(held)
 
 
-def _pickled(value: Any) -> list[Member]:
+def _pickled(value: Any) -> list[NamedValue]:
     """What pickle would keep of an object, unless the user's own code decides that."""
     own = [kind for kind in type(value).__mro__ if is_own_class(kind)]
     if any(name in vars(kind) for kind in own for name in _PICKLING_METHODS):
@@ -221,9 +223,14 @@ def _pickled(value: Any) -> list[Member]:
     reducer = copyreg.dispatch_table.get(type(value))
     reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):
-        return [Member(reduced), Member(sys.modules.get(getattr(value, "__module__", "")))]
+        return [NamedValue(reduced), NamedValue(sys.modules.get(getattr(value, "__module__", "")))]
     make, arguments, *rest = reduced
     state: Any = rest.pop(0) if rest else None
     more: Iterable[Any] = (list(item) if isinstance(item, Iterator) else item for item in rest)
     is_table = type(state) is dict and all(type(key) is str for key in state)
-    return [Member(make), Member(arguments), *(named(state) if is_table else [Member(state)]), *map(Member, more)]
+    return [
+        NamedValue(make),
+        NamedValue(arguments),
+        *(named(state) if is_table else [NamedValue(state)]),
+        *map(NamedValue, more),
+    ]

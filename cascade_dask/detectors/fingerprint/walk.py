@@ -20,7 +20,7 @@ from cascade_dask.detectors.fingerprint.modules import Modules, imported, is_lib
 from cascade_dask.detectors.fingerprint.objects import (
     ATOMS,
     Buffer,
-    Member,
+    NamedValue,
     attributes,
     is_a,
     is_own_class,
@@ -117,15 +117,15 @@ class Walk:
 
     def visit(self, root: Any) -> None:
         """Note `root` and all that it reaches, depth first."""
-        waiting = [Member(root)]
+        waiting = [NamedValue(root)]
         while waiting:
             value, name = waiting.pop()
             parts = [part for part in self._open(value, name) if part.name not in self._tallies]
             if parts:
                 self.tokens.append(repr([part.name for part in parts]))
-                waiting += [Member(part.value, part.name or name) for part in reversed(parts)]
+                waiting += [NamedValue(part.value, part.name or name) for part in reversed(parts)]
 
-    def _open(self, value: Any, name: str | None) -> list[Member]:
+    def _open(self, value: Any, name: str | None) -> list[NamedValue]:
         """Note a value, and give the values within it."""
         kind = type(value)
         if kind is str or is_a(value, PurePath):
@@ -155,7 +155,7 @@ class Walk:
         self.tokens.append(repr(text))
         self.texts.add((text, name))
 
-    def _parts(self, value: Any) -> list[Member]:
+    def _parts(self, value: Any) -> list[NamedValue]:
         if is_a(value, Target):
             return self._target(value)
         if is_a(value, ModuleType):
@@ -165,12 +165,12 @@ class Walk:
         if is_a(value, type):
             return self._class(value)
         try:
-            return [Member(type(value)), *objects.parts(value, self._in_eval_mode)]
+            return [NamedValue(type(value)), *objects.parts(value, self._in_eval_mode)]
         except Exception:
             # A lock, an open file or a session of some library shows no more than this.
-            return [Member(type(value)), *named(attributes(value) if is_own_class(type(value)) else {})]
+            return [NamedValue(type(value)), *named(attributes(value) if is_own_class(type(value)) else {})]
 
-    def _target(self, target: Target) -> list[Member]:
+    def _target(self, target: Target) -> list[NamedValue]:
         self.targets.append(target)
         self.entry_names.update(target.name.split("."))
         self.folders.update(filter(None, [target.folder, target.root]))
@@ -184,7 +184,7 @@ class Walk:
         self.tokens.append(target.name)
         return []
 
-    def _module(self, name: Any) -> list[Member]:
+    def _module(self, name: Any) -> list[NamedValue]:
         self.tokens.append(str(name))
         if not is_own_module(name):
             self.modules.libraries.add(str(name).partition(".")[0])
@@ -192,7 +192,7 @@ class Walk:
             self.modules.add(str(name))
         return []
 
-    def _class(self, kind: type) -> list[Member]:
+    def _class(self, kind: type) -> list[NamedValue]:
         self.tokens.append(kind.__qualname__)
         if not is_own_class(kind):
             return self._module(kind.__module__)
@@ -200,9 +200,9 @@ class Walk:
             self._module(kind.__module__)
             self.entry_names.add(kind.__qualname__.partition(".")[0])
         members = {name: member for name, member in vars(kind).items() if callable(member) or name[:2] != "__"}
-        return [Member(kind.__bases__), *named(members)]
+        return [NamedValue(kind.__bases__), *named(members)]
 
-    def _function(self, function: FunctionType) -> list[Member]:
+    def _function(self, function: FunctionType) -> list[NamedValue]:
         code = function.__code__
         space = function.__globals__
         closure = {}
@@ -230,11 +230,11 @@ class Walk:
         if _is_imported(function):
             used = list(self._globals_of(space, names))
         else:
-            used = [Member(space[name], name) for name in names]
+            used = [NamedValue(space[name], name) for name in names]
         held = [*used, *named(closure), *self._defaults(function)]
         return [*held, *self._within_modules(held, read.names), *named(vars(function))]
 
-    def _defaults(self, function: FunctionType) -> list[Member]:
+    def _defaults(self, function: FunctionType) -> list[NamedValue]:
         names = function.__code__.co_varnames[: function.__code__.co_argcount]
         positional = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
         return named({**dict(positional), **(function.__kwdefaults__ or {})})
@@ -254,14 +254,14 @@ class Walk:
             self.added_to |= added_to
         self.changed |= state.changed_names(tree, set(read.global_names))
 
-    def _globals_of(self, space: dict[str, Any], names: list[str]) -> Iterator[Member]:
+    def _globals_of(self, space: dict[str, Any], names: list[str]) -> Iterator[NamedValue]:
         """The globals of a module that workers import for themselves, so that they start with none of its state."""
         for name in names:
             if name not in self._working_state or is_a(space[name], ModuleType):
                 self.module_globals[space.get("__name__", ""), name] = space[name]
-                yield Member(space[name], name)
+                yield NamedValue(space[name], name)
 
-    def _within_modules(self, parts: list[Member], names: set[str]) -> Iterator[Member]:
+    def _within_modules(self, parts: list[NamedValue], names: set[str]) -> Iterator[NamedValue]:
         """What a function may take from the user's modules among `parts`, as in `settings.THRESHOLD`."""
         modules = [part.value for part in parts if is_a(part.value, ModuleType)]
         for module in modules:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from cascade_dask.detectors.base import InputSpec, Patch, Scorer, View
+from cascade_dask.detectors.torch.memory import largest_input
 from cascade_dask.detectors.torch.normalize import shift_and_scale
 from cascade_dask.detectors.torch.process_state import FULL_FLOAT32
-from cascade_dask.detectors.torch_shapes import largest_input
 from cascade_dask.errors import InputError
 from cascade_dask.image import Array
 

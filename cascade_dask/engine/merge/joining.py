@@ -22,9 +22,6 @@ from cascade_dask.objects.columns import Table
 from cascade_dask.objects.pieces import IS_CUT, IS_REPORTED, IS_WANTED
 from cascade_dask.objects.raster import equal_pairs
 
-# TRANSITIONAL
-SAMPLE_EVERY = 0
-# END
 GEOMETRY = "geometry."
 """The prefix, in a leaf's file, of its fragments without their measures."""
 

@@ -24,10 +24,10 @@ from cascade_dask.engine.stage_scan import StageScan
 from cascade_dask.executor.base import Executor
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet
-from cascade_dask.results import names
 from cascade_dask.results.claim import Claim
 from cascade_dask.results.label_levels import label_levels_of
 from cascade_dask.results.sparse_zarr import SparseZarr, chunk_for
+from cascade_dask.storage import names
 
 # These bound a task's memory. The tree depends only on them and on the foreground, so sums of floats are always taken
 # in the same order.
@@ -234,17 +234,3 @@ def _batches(merged: MergedStage) -> list[Batch]:
         for lo, hi in itertools.pairwise([*rows, counts[node]]):
             batches.append(Batch(len(batches), node, lo, hi))
     return batches
-
-
-# TRANSITIONAL
-class MergeTree:
-    def __init__(self, executor: Executor, scan: StageScan, claim: Claim) -> None:
-        self._merged = merged = merge_objects(executor, scan, claim)
-        self.objects, self.flag, self.members = merged.objects, merged.flag, merged.members
-        self.write_table = merged.write_table
-
-    def write(self) -> None:
-        self.crowding = self._merged.write().crowding
-
-
-# END

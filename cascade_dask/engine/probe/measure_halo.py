@@ -12,8 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from cascade_dask.detectors.base import InputSpec, Scorer
-from cascade_dask.engine.probe.scoring import SMALL_SIDE, finite_scores, round_up, rounding_error, tolerance
-from cascade_dask.engine.probe.scoring import whole_scores as whole_scores
+from cascade_dask.engine.probe.scoring import (
+    SMALL_SIDE,
+    finite_scores,
+    round_up,
+    rounding_error,
+    tolerance,
+)
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 

@@ -68,7 +68,7 @@ def try_block(plan: StagePlan) -> None:
     """Run a stage's first block, so that a detector that can never work fails now."""
     first_block = plan.tiling.blocks.ids(np.array([plan.region_blocks.lo]))
     with loaded_scorer(plan.stage) as scorer:
-        detection_for(plan, scorer, InputError).runs([first_block])
+        detection_for(plan, scorer, InputError).fragments([first_block])
 
 
 @dataclasses.dataclass(frozen=True)

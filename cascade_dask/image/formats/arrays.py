@@ -12,9 +12,9 @@ import numpy as np
 from cascade_dask.errors import InputError, wrap_errors
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image.formats.dask_chunks import computed_chunks
-from cascade_dask.image.formats.layout import StoredImage, StoredLevel, axis_letters
-from cascade_dask.image.formats.sliced import Sliced, read_box
-from cascade_dask.image.formats.stored import Chunked, Stored
+from cascade_dask.image.formats.sliced import SlicedArray, read_box
+from cascade_dask.image.formats.stored import ChunkedArray, StoredArray
+from cascade_dask.image.formats.stored_image import StoredImage, StoredLevel, axis_letters
 from cascade_dask.image.source import Array, array_digest
 from cascade_dask.storage.location import Location
 
@@ -26,7 +26,7 @@ _LARGEST_CACHED_CHUNK_BYTES = 2**23
 
 
 @dataclass(eq=False)
-class Lazy(Chunked):
+class DaskArray(ChunkedArray):
     """A dask array of small chunks, which are cached for the halos of neighbouring blocks."""
 
     array: Any
@@ -68,7 +68,7 @@ def in_memory(array: Any, location: str = IN_MEMORY) -> StoredImage:
     return StoredImage(location, [StoredLevel(stored)], axes, paths=paths)
 
 
-def _from_dask(array: Any, location: str) -> Stored:
+def _from_dask(array: Any, location: str) -> StoredArray:
     if np.isnan(array.shape).any():
         raise InputError("the dask array has unknown chunk sizes; call .compute_chunk_sizes() on it")
     if "distributed" in sys.modules and sys.modules["distributed"].futures_of(array):
@@ -76,16 +76,16 @@ def _from_dask(array: Any, location: str) -> Stored:
     shape = tuple(map(int, array.shape))
     chunks = computed_chunks(array)
     if math.prod(chunks) * array.dtype.itemsize > _LARGEST_CACHED_CHUNK_BYTES:
-        return Sliced(shape, array.dtype, chunks, 0, array)
-    return Lazy(shape, array.dtype, chunks, 0, Location(location, {}), array)
+        return SlicedArray(shape, array.dtype, chunks, 0, array)
+    return DaskArray(shape, array.dtype, chunks, 0, Location(location, {}), array)
 
 
-def _from_sliceable(array: Any) -> Stored:
+def _from_sliceable(array: Any) -> StoredArray:
     if not isinstance(array.dtype, np.dtype):  # A torch tensor, for one.
         array = np.asarray(array)
     shape = tuple(map(int, array.shape))
     chunks = getattr(array, "chunks", None) or (1,) * len(shape)
-    return Sliced(shape, array.dtype, tuple(max(int(side), 1) for side in chunks), 0, array)
+    return SlicedArray(shape, array.dtype, tuple(max(int(side), 1) for side in chunks), 0, array)
 
 
 def _is_instance(item: Any, module: str, name: str) -> bool:

@@ -11,9 +11,9 @@ import numpy as np
 from cascade_dask import units, validation
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Level
-from cascade_dask.image.formats.layout import StoredImage
 from cascade_dask.image.formats.placement import frame_of, place_level, with_stated_sizes, with_voxel_size
-from cascade_dask.image.formats.stored import Stored
+from cascade_dask.image.formats.stored import StoredArray
+from cascade_dask.image.formats.stored_image import StoredImage
 from cascade_dask.image.image import CoordinateFrame, Image, pick_channels
 from cascade_dask.image.source import Array, Source
 
@@ -22,14 +22,14 @@ _LEAST_PICTURE_SIDE = 32
 
 
 @dataclass(frozen=True)
-class Arranged(Source):
+class ArrangedSource(Source):
     """A stored array seen as (channels, *axes).
 
     `order` gives the stored position of each of the image's axes. `fixed` has an entry for each stored axis: the
     index that is read, if the image lacks that axis. `channels` are the stored indices of the image's channels.
     """
 
-    array: Stored
+    array: StoredArray
     order: tuple[int, ...]
     fixed: tuple[int, ...]
     channel_axis: int | None
@@ -96,7 +96,7 @@ def assemble(
         if time is not None and "t" in letters:
             axis = letters.index("t")
             fixed[axis] = min(int(time / factors[axis]), array.shape[axis] - 1)
-        sources.append(Arranged(array, order, tuple(fixed), channel_axis, channels, array.fill))
+        sources.append(ArrangedSource(array, order, tuple(fixed), channel_axis, channels, array.fill))
     return Image(
         location=stored.location,
         axes=names,
@@ -113,7 +113,7 @@ def on_disk(image: Image, folder: str) -> Image:
     """The same image for the workers of one machine, which share its large arrays through files in `folder`."""
     sources = list(image.sources)
     for index, source in enumerate(sources):
-        if isinstance(source, Arranged):
+        if isinstance(source, ArrangedSource):
             sources[index] = dataclasses.replace(source, array=source.array.on_disk(f"{folder}/level-{index}"))
     return dataclasses.replace(image, sources=tuple(sources))
 
@@ -142,7 +142,7 @@ def _voxel_um(frame: CoordinateFrame, names: tuple[str, ...]) -> list[float] | N
 
 
 def _level(
-    array: Stored, order: tuple[int, ...], factors: list[float], offset: list[float], finest_um: list[float] | None
+    array: StoredArray, order: tuple[int, ...], factors: list[float], offset: list[float], finest_um: list[float] | None
 ) -> Level:
     """A level on the image's axes, from its `factors` and `offset` on the stored axes."""
 

@@ -16,11 +16,11 @@ import numpy as np
 from cascade_dask.errors import CascadeWarning, InputError
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
-from cascade_dask.image.formats.layout import Layout, StoredLevel
-from cascade_dask.image.formats.stored import Chunked, Stored, unpacked
+from cascade_dask.image.formats.stored import ChunkedArray, StoredArray, unpacked
+from cascade_dask.image.formats.stored_image import StoredImage, StoredLevel
 from cascade_dask.storage.location import Location
 from cascade_dask.storage.remote import web
-from cascade_dask.storage.threads import each
+from cascade_dask.storage.threads import map_in_threads
 
 _ADDRESS = re.compile(
     r"boss(?:db)?://(?:(?P<protocol>https?)://(?P<host>[^/]+)/)?"
@@ -33,7 +33,7 @@ _CUTOUT_SILENCE_FACTOR = 4
 
 
 @dataclass(frozen=True)
-class Resolved:
+class PrecomputedChannel:
     """A channel that is stored as a precomputed volume, of which the scales from `first` on are wanted."""
 
     name: str
@@ -42,7 +42,7 @@ class Resolved:
 
 
 @dataclass(eq=False)
-class Cutouts(Chunked):
+class Cutouts(ChunkedArray):
     """One resolution as t, z, y, x from the index 0, so that chunks are the server's cuboids.
 
     Nothing before `start` is in the coordinate frame, and the server refuses to be asked for it.
@@ -52,7 +52,7 @@ class Cutouts(Chunked):
 
     def fetch(self, indices: list[Shape]) -> list[Array | None]:
         batches = (indices[at : at + _CUTOUTS_AT_ONCE] for at in range(0, len(indices), _CUTOUTS_AT_ONCE))
-        return [chunk for batch in batches for chunk in each(self.chunk, batch, remote=True)]
+        return [chunk for batch in batches for chunk in map_in_threads(self.chunk, batch, remote=True)]
 
     def chunk(self, index: Shape) -> Array:
         whole = self.chunk_box(index)
@@ -69,16 +69,16 @@ class Cutouts(Chunked):
 
 
 @dataclass(eq=False)
-class _FromStart(Stored):
+class _FromStart(StoredArray):
     """The part of `cutouts` that lies in the coordinate frame, counted from the frame's `start`."""
 
-    cutouts: Stored
+    cutouts: StoredArray
     start: Shape
 
     def read(self, box: Box) -> Array:
         return self.cutouts.read(Box.between(*np.add(box, self.start)))
 
-    def through(self, wrap: Callable[[Stored], Stored]) -> Stored:
+    def through(self, wrap: Callable[[StoredArray], StoredArray]) -> StoredArray:
         return dataclasses.replace(self, cutouts=wrap(self.cutouts))
 
 
@@ -103,7 +103,7 @@ def _login(given: dict[str, str], section: str) -> dict[str, str]:
     return found | given
 
 
-def open_boss(address: str, options: dict[str, Any]) -> Layout | Resolved:
+def open_boss(address: str, options: dict[str, Any]) -> StoredImage | PrecomputedChannel:
     """The layout of a channel that is read in cutouts, or the volume in a bucket that holds it."""
     if not (match := _ADDRESS.fullmatch(address)):
         raise InputError(f"the address is {address}, but must be bossdb://collection/experiment/channel")
@@ -136,7 +136,7 @@ def open_boss(address: str, options: dict[str, Any]) -> Layout | Resolved:
     if about.get("storage_type") == "cloudvol" and about.get("bucket") and about.get("cv_path"):
         bucket_options = {key: value for key, value in options.items() if key not in given}
         place = Location.of(f"s3://{about['bucket']}/{about['cv_path'].strip('/')}", bucket_options)
-        return Resolved(name, place, int(resolution) if resolution else 0)
+        return PrecomputedChannel(name, place, int(resolution) if resolution else 0)
     series = ask(parent)
     frame = ask(f"coord/{series['coord_frame']}")
     pyramid = ask(f"downsample/{path}", volume)
@@ -149,7 +149,7 @@ def open_boss(address: str, options: dict[str, Any]) -> Layout | Resolved:
     cutouts = Location(url(volume, f"cutout/{path}"), {"token": volume["token"]})
     template = Cutouts((series.get("num_time_samples") or 1,), np.dtype(about["datatype"]), (), 0, cutouts, ())
     levels = _levels(name, template, frame, pyramid, range(first, built.stop))
-    return Layout(name, levels, "tzyx", (None, *[frame["voxel_unit"]] * 3))
+    return StoredImage(name, levels, "tzyx", (None, *[frame["voxel_unit"]] * 3))
 
 
 def _levels(name: str, template: Cutouts, frame: dict[str, Any], pyramid: Any, wanted: range) -> list[StoredLevel]:

@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 
 from cascade_dask.errors import InputError
 from cascade_dask.image.formats import planes, unreadable
-from cascade_dask.image.formats.layout import Series, StoredImage
 from cascade_dask.image.formats.logins import open_with_login
 from cascade_dask.image.formats.npy import open_npy
 from cascade_dask.image.formats.protocol import N5_DOCUMENT, PRECOMPUTED_DOCUMENT, ZARR_DOCUMENTS, Format, OpenRequest
+from cascade_dask.image.formats.stored_image import Series, StoredImage
 from cascade_dask.image.formats.tiff.micro_manager import NDTIFF_INDEX
 from cascade_dask.storage.location import Location
 

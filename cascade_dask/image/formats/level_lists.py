@@ -7,7 +7,7 @@ import math
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Image
-from cascade_dask.image.formats.layout import StoredImage, StoredLevel
+from cascade_dask.image.formats.stored_image import StoredImage, StoredLevel
 from cascade_dask.validation import LEVEL_SEPARATOR
 
 # Below √2, the smallest step that pyramids use, and above the few planes by which two scans of one field differ.

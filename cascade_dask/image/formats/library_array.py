@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from cascade_dask.geometry import Shape
-from cascade_dask.image.formats.stored import Chunked, Stored
+from cascade_dask.image.formats.stored import ChunkedArray, StoredArray
 from cascade_dask.image.source import Array
 from cascade_dask.storage.location import Location
 
@@ -25,7 +25,7 @@ def library_array(
     *,
     open: Callable[[], AbstractContextManager[Any]],
     read: Callable[[Any, tuple[slice, ...]], ArrayLike],
-) -> Stored:
+) -> StoredArray:
     """An array whose chunks are read by the functions `open` and `read`, and then cached.
 
     Both functions are pickled for the workers, with what they refer to, so neither may refer to a file that is open.
@@ -51,7 +51,7 @@ def library_array(
 
 
 @dataclass(eq=False)
-class _LibraryArray(Chunked):
+class _LibraryArray(ChunkedArray):
     open_file: Callable[[], AbstractContextManager[Any]]
     read_slices: Callable[[Any, tuple[slice, ...]], ArrayLike]
 

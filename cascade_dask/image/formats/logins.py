@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from cascade_dask.errors import InputError, wrap_errors
-from cascade_dask.image.formats.layout import StoredImage
+from cascade_dask.image.formats.stored_image import StoredImage
 from cascade_dask.storage.location import Location
 
 

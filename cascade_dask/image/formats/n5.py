@@ -12,12 +12,19 @@ from typing import Any
 import numpy as np
 
 from cascade_dask.errors import InputError
-from cascade_dask.image.formats.layout import Series, StoredImage, StoredLevel, axis_letters, pick_series, well_formed
 from cascade_dask.image.formats.protocol import N5_DOCUMENT
-from cascade_dask.image.formats.stored import Stored
+from cascade_dask.image.formats.stored import StoredArray
+from cascade_dask.image.formats.stored_image import (
+    Series,
+    StoredImage,
+    StoredLevel,
+    axis_letters,
+    pick_series,
+    well_formed,
+)
 from cascade_dask.image.formats.tensorstored import TensorStored
 from cascade_dask.storage.location import Location
-from cascade_dask.storage.threads import each
+from cascade_dask.storage.threads import map_in_threads
 
 
 def _attributes(location: Location) -> dict[str, Any]:
@@ -42,7 +49,7 @@ def _open_group(location: Location, group: dict[str, Any], series: Series) -> St
     listed = (group.get("multiscales") or [{}])[0].get("datasets", [])
     if listed and series is None:
         names = [dataset["path"] for dataset in listed]
-        found = each(_attributes, [location / name for name in names], not location.is_local)
+        found = map_in_threads(_attributes, [location / name for name in names], not location.is_local)
         return _pyramid(location, group, names, [dataset | own for dataset, own in zip(listed, found, strict=True)])
     if series is None and _is_pyramid(location):
         found = list(itertools.takewhile(bool, (_level_attributes(location, index) for index in itertools.count())))
@@ -65,7 +72,7 @@ def _pyramid(location: Location, group: dict[str, Any], names: list[str], found:
     """The image whose levels are the arrays `names`, which have the attributes `found`."""
     paths = [location / name if name else location for name in names]
     folders = location.with_outside(names)
-    arrays = each(lambda path: TensorStored.open(path, {"driver": "n5"}), paths, not location.is_local)
+    arrays = map_in_threads(lambda path: TensorStored.open(path, {"driver": "n5"}), paths, not location.is_local)
     ndim = len(arrays[0].shape)
     if not all("transform" in attributes for attributes in found):
         return dataclasses.replace(_viewer_pyramid(location, group, arrays, found), paths=folders)
@@ -79,7 +86,7 @@ def _pyramid(location: Location, group: dict[str, Any], names: list[str], found:
 
 
 def _viewer_pyramid(
-    location: Location, group: dict[str, Any], arrays: Sequence[Stored], found: list[dict[str, Any]]
+    location: Location, group: dict[str, Any], arrays: Sequence[StoredArray], found: list[dict[str, Any]]
 ) -> StoredImage:
     """The image that N5-viewer's metadata describes, under any of the keys that its versions have used."""
     ndim = len(arrays[0].shape)

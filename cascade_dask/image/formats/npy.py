@@ -8,18 +8,18 @@ import numpy as np
 
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
-from cascade_dask.image.formats.layout import StoredImage, StoredLevel
 from cascade_dask.image.formats.protocol import OpenRequest
-from cascade_dask.image.formats.stored import Stored
+from cascade_dask.image.formats.stored import StoredArray
+from cascade_dask.image.formats.stored_image import StoredImage, StoredLevel
 from cascade_dask.image.formats.uncompressed import uncompressed
 from cascade_dask.image.source import Array
 
 
 @dataclass(eq=False)
-class _Transposed(Stored):
+class _Transposed(StoredArray):
     """`array` with its axes reversed."""
 
-    array: Stored
+    array: StoredArray
 
     def read(self, box: Box) -> Array:
         return self.array.read(Box(box.lo[::-1], box.hi[::-1])).T

@@ -8,14 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cascade_dask.errors import InputError
-from cascade_dask.image.formats.layout import Series, StoredImage, StoredLevel, axis_letters, pick_series, well_formed
 from cascade_dask.image.formats.level_lists import shrinks
 from cascade_dask.image.formats.protocol import ZARR_DOCUMENTS
-from cascade_dask.image.formats.stored import Stored
+from cascade_dask.image.formats.stored import StoredArray
+from cascade_dask.image.formats.stored_image import (
+    Series,
+    StoredImage,
+    StoredLevel,
+    axis_letters,
+    pick_series,
+    well_formed,
+)
 from cascade_dask.image.formats.zarr_array import open_array
 from cascade_dask.image.source import Array
 from cascade_dask.storage.location import Location
-from cascade_dask.storage.threads import each
+from cascade_dask.storage.threads import map_in_threads
 
 _Steps = list[dict[str, Any]]
 """A list of OME-Zarr's coordinate transformations."""
@@ -118,7 +125,7 @@ def _open_group(location: Location, series: Series) -> StoredImage:
     if isinstance(series, str) and "/" in series:
         return _open_child(location, series)
     names = location.names()
-    nodes = each(lambda name: _node(location / name), names, not location.is_local)
+    nodes = map_in_threads(lambda name: _node(location / name), names, not location.is_local)
     children = {name: node for name, node in zip(names, nodes, strict=True) if node}
     if not children:
         raise InputError(f"{location} is a Zarr group with no image metadata; give the path of an array in it")
@@ -141,7 +148,9 @@ def _open_multiscale(location: Location, node: _Node, multiscale: dict[str, Any]
     if not datasets:
         raise InputError(f"{location} lists no level")
     axes, shared_steps = _axes_and_shared_steps(multiscale)
-    arrays = each(lambda item: open_array(location / item["path"], node.version), datasets, not location.is_local)
+    arrays = map_in_threads(
+        lambda item: open_array(location / item["path"], node.version), datasets, not location.is_local
+    )
     steps = [dataset.get("coordinateTransformations") or [] for dataset in datasets]
     levels = _placed_levels(location, arrays, steps, shared_steps)
     if origin := (multiscale.get("metadata") or {}).get("voxel_offset"):  # As our own pyramids record it.
@@ -174,7 +183,7 @@ def _axes_and_shared_steps(multiscale: dict[str, Any]) -> tuple[list[dict[str, A
 
 
 def _placed_levels(
-    location: Location, arrays: list[Stored], steps: list[_Steps], shared_steps: _Steps
+    location: Location, arrays: list[StoredArray], steps: list[_Steps], shared_steps: _Steps
 ) -> list[StoredLevel]:
     """Each of `arrays` with the scale and translation of its own `steps` and then of `shared_steps`."""
     ndim = len(arrays[0].shape)

@@ -9,8 +9,8 @@ import numpy as np
 from cascade_dask.errors import InputError, cause
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Array
-from cascade_dask.image.formats.layout import StoredImage, StoredLevel
-from cascade_dask.image.formats.stored import Chunked
+from cascade_dask.image.formats.stored import ChunkedArray
+from cascade_dask.image.formats.stored_image import StoredImage, StoredLevel
 from cascade_dask.storage.location import Location
 
 _PNG = b"\x89PNG"
@@ -19,7 +19,7 @@ _END_OF_IMAGE = b"\xff\xd9"
 
 
 @dataclass(eq=False)
-class Picture(Chunked):
+class Picture(ChunkedArray):
     """A picture as an array of one chunk."""
 
     marked: bool

@@ -11,7 +11,7 @@ from typing import Any
 from cascade_dask import units, validation
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import factor_between
-from cascade_dask.image.formats.layout import StoredImage
+from cascade_dask.image.formats.stored_image import StoredImage
 from cascade_dask.image.image import CoordinateFrame
 
 _OME_LENGTHS = {

@@ -15,11 +15,11 @@ import numpy as np
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
 from cascade_dask.image import Array
-from cascade_dask.image.formats.layout import Series, StoredImage, StoredLevel, pick_series
 from cascade_dask.image.formats.plane_names import PlaneSeries, find_series, what_is_counted
-from cascade_dask.image.formats.stored import ChunkCache, Chunked, Stored
+from cascade_dask.image.formats.stored import ChunkCache, ChunkedArray, StoredArray
+from cascade_dask.image.formats.stored_image import Series, StoredImage, StoredLevel, pick_series
 from cascade_dask.storage.location import Location
-from cascade_dask.storage.threads import each
+from cascade_dask.storage.threads import map_in_threads
 
 if TYPE_CHECKING:
     from cascade_dask.image.formats.tiff.ome import OmeMetadata
@@ -32,7 +32,7 @@ _MOST_OPEN_PLANES = 512
 
 
 @dataclass(eq=False)
-class Planes(Stored):
+class Planes(StoredArray):
     """A stack of the files `names`. Each is opened when it is first read, and must then match the first."""
 
     folder: Location
@@ -40,12 +40,12 @@ class Planes(Stored):
     marked: bool
 
     @cached_property
-    def _plane(self) -> Callable[[int], Stored]:
+    def _plane(self) -> Callable[[int], StoredArray]:
         """A function that gives the array of a plane by its index. All of them share one cache."""
         cache = ChunkCache(self.cache_bytes(self.folder))
 
         @functools.lru_cache(_MOST_OPEN_PLANES)
-        def plane(index: int) -> Stored:
+        def plane(index: int) -> StoredArray:
             array = _open_plane(self.folder / self.names[index], cache, self.marked).levels[0].array
             if array.shape != self.shape[1:] or array.dtype.name != self.dtype.name:
                 raise InputError(
@@ -64,7 +64,7 @@ class Planes(Stored):
         def fill(index: int) -> None:
             out[index - box.lo[0]] = plane(index).read(part)
 
-        each(fill, range(box.lo[0], box.hi[0]), not self.folder.is_local)
+        map_in_threads(fill, range(box.lo[0], box.hi[0]), not self.folder.is_local)
         return out
 
     def read_many(self, boxes: Sequence[Box]) -> list[Array]:
@@ -91,7 +91,7 @@ def _open_plane(file: Location, cache: ChunkCache, marked: bool) -> StoredImage:
 
         plane, pixels = open_picture(file, marked)
         cache.put((file.url, (0,) * pixels.ndim), pixels)
-    if isinstance(array := plane.levels[0].array, Chunked):
+    if isinstance(array := plane.levels[0].array, ChunkedArray):
         array.cache = cache
     return plane
 

@@ -13,12 +13,12 @@ import numpy as np
 from cascade_dask.errors import InputError, cause
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
-from cascade_dask.image.formats.layout import Layout, StoredLevel, well_formed
 from cascade_dask.image.formats.pictures import decode_picture
 from cascade_dask.image.formats.precomputed_axes import to_xyz
-from cascade_dask.image.formats.stored import Chunked, Stored, unpacked
+from cascade_dask.image.formats.stored import ChunkedArray, StoredArray, unpacked
+from cascade_dask.image.formats.stored_image import StoredImage, StoredLevel, well_formed
 from cascade_dask.storage.location import Location
-from cascade_dask.storage.threads import each
+from cascade_dask.storage.threads import map_in_threads
 
 FILE = "info"
 
@@ -36,7 +36,7 @@ _SUFFIXES: dict[str, Callable[[bytes], Any]] = {
 
 
 @dataclass(eq=False)
-class ChunkFiles(Chunked):
+class ChunkFiles(ChunkedArray):
     """A scale with a file a chunk. tensorstore would take the files that CloudVolume compresses for absent."""
 
     scale: dict[str, Any]
@@ -105,12 +105,14 @@ class ChunkFiles(Chunked):
     def exists(self, boxes: Sequence[Box]) -> list[bool]:
         def probe(file: Location) -> object:
             try:
-                return file.up_to(0, 1) if file.is_local else file.content()
+                return file.read_range(0, 1) if file.is_local else file.content()
             except FileNotFoundError:
                 return None
 
         def found(indices: list[Shape]) -> list[bool]:
-            return each(lambda index: self._find(index, probe)[2] is not None, indices, not self.location.is_local)
+            return map_in_threads(
+                lambda index: self._find(index, probe)[2] is not None, indices, not self.location.is_local
+            )
 
         return self.chunk_by_chunk(boxes, found)
 
@@ -123,13 +125,13 @@ def _is_gzip(data: bytes) -> bool:
     return True
 
 
-def open_precomputed(location: Location, info: dict[str, Any], first: int = 0) -> Layout:
+def open_precomputed(location: Location, info: dict[str, Any], first: int = 0) -> StoredImage:
     """The layout of a volume's scales from `first` on. `info` is the content of its file of that name."""
     with well_formed(location / FILE):
         return _volume(location, info, first)
 
 
-def _volume(location: Location, info: dict[str, Any], first: int) -> Layout:
+def _volume(location: Location, info: dict[str, Any], first: int) -> StoredImage:
     if "scales" not in info:
         raise InputError(f"{location} holds Neuroglancer data of type {info.get('@type')!r}, which is not a volume")
     if "data_dir" in info:
@@ -148,12 +150,12 @@ def _volume(location: Location, info: dict[str, Any], first: int) -> Layout:
         return StoredLevel.offset_by(_array(location, info, index), [1, *resolution], [0, *origin])
 
     order = sorted(range(first, len(scales)), key=lambda index: np.prod(scales[index]["resolution"], dtype=float))
-    levels = each(level, order, not location.is_local)
+    levels = map_in_threads(level, order, not location.is_local)
     paths = location.with_outside(scales[index]["key"] for index in order)
-    return Layout(str(location), levels, "czyx", (None, *["nanometer"] * 3), paths=paths)
+    return StoredImage(str(location), levels, "czyx", (None, *["nanometer"] * 3), paths=paths)
 
 
-def _array(location: Location, info: dict[str, Any], index: int) -> Stored:
+def _array(location: Location, info: dict[str, Any], index: int) -> StoredArray:
     scale = info["scales"][index]
     if scale["encoding"] not in _ENCODINGS:
         raise InputError(

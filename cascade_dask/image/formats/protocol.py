@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from cascade_dask.errors import InputError
-from cascade_dask.image.formats.layout import Series, StoredImage, pick_series
+from cascade_dask.image.formats.stored_image import Series, StoredImage, pick_series
 from cascade_dask.storage.location import Location
 
 Signature = bytes | tuple[int, bytes]

@@ -9,10 +9,10 @@ from typing import Any
 from cascade_dask.errors import InputError, cause, wrap_errors
 from cascade_dask.image.formats import arrays, unreadable
 from cascade_dask.image.formats.built_in import BUILT_IN, PLANES, split_hdf5_path
-from cascade_dask.image.formats.layout import Series, StoredImage
 from cascade_dask.image.formats.logins import open_with_login
 from cascade_dask.image.formats.planes import plane_names
 from cascade_dask.image.formats.protocol import SIGNATURE_BYTES, Format, OpenRequest
+from cascade_dask.image.formats.stored_image import Series, StoredImage
 from cascade_dask.storage.location import Location
 
 ENTRY_POINTS = "cascade_dask.formats"
@@ -134,7 +134,7 @@ def _holds_previews(names: list[str], registered: Sequence[Format]) -> bool:
 
 def _open_by_content(request: OpenRequest, registered: Sequence[Format]) -> StoredImage | None:
     try:
-        start, _ = request.location.up_to(0, SIGNATURE_BYTES)
+        start, _ = request.location.read_range(0, SIGNATURE_BYTES)
     except (FileNotFoundError, InputError):
         raise InputError(f"{request.location} does not exist, or is not one of: {_names(registered)}") from None
     # The built-in formats come last here, since files of other formats, such as DICOM, can begin as a TIFF does.

@@ -7,7 +7,7 @@ import numpy as np
 
 from cascade_dask.errors import wrap_errors
 from cascade_dask.geometry import Box
-from cascade_dask.image.formats.stored import Stored
+from cascade_dask.image.formats.stored import StoredArray
 from cascade_dask.image.formats.uncompressed import MemoryMapped
 from cascade_dask.image.source import Array, array_digest
 
@@ -16,7 +16,7 @@ _LEAST_SHARED_BYTES = 2**22
 
 
 @dataclass(eq=False)
-class Sliced(Stored):
+class SlicedArray(StoredArray):
     """Anything that slices like a NumPy array."""
 
     array: Any
@@ -27,7 +27,7 @@ class Sliced(Stored):
     def digest(self) -> str:
         return array_digest(self.array)
 
-    def on_disk(self, path: str) -> Stored:
+    def on_disk(self, path: str) -> StoredArray:
         if not isinstance(self.array, np.ndarray) or self.array.nbytes < _LEAST_SHARED_BYTES:
             return self
         with wrap_errors(f"the array cannot be shared with the workers through {path}; set TMPDIR to a roomier disk"):

@@ -18,7 +18,7 @@ import numpy as np
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image.source import Array
 from cascade_dask.storage.location import Location
-from cascade_dask.storage.threads import each
+from cascade_dask.storage.threads import map_in_threads
 
 BATCH_BYTES = 2**26
 """The most that is decoded at once, unless chunks are larger."""
@@ -35,7 +35,7 @@ Slices = tuple[slice, ...]
 
 
 @dataclass(eq=False)
-class Stored(ABC):
+class StoredArray(ABC):
     """An array in its stored axis order. `fill` is the value of absent chunks.
 
     Subclasses hold open files and caches in cached properties, which are left behind when the array is pickled.
@@ -63,15 +63,15 @@ class Stored(ABC):
         """Text that tells this array from others where its location does not."""
         return ""
 
-    def on_disk(self, path: str) -> Stored:
+    def on_disk(self, path: str) -> StoredArray:
         """The same array, in a file at `path` if it is in memory, so that local workers need no copy each."""
         return self
 
-    def through(self, wrap: Callable[[Stored], Stored]) -> Stored:
+    def through(self, wrap: Callable[[StoredArray], StoredArray]) -> StoredArray:
         """The same array, with its chunks read through the array that `wrap` makes."""
         return wrap(self)
 
-    def uncached(self) -> Stored:
+    def uncached(self) -> StoredArray:
         """The same array for a reader that keeps the chunks itself."""
         array = copy.copy(self)
         array.keeps_chunks = False
@@ -128,7 +128,7 @@ class ChunkCache:
 
 
 @dataclass(eq=False)
-class Located(Stored):
+class FileArray(StoredArray):
     """An array whose chunks lie in files."""
 
     location: Location
@@ -138,7 +138,7 @@ class Located(Stored):
         return Box(index, tuple([i + 1 for i in index])).scale(self.chunks).intersect(Box.of(self.shape))
 
 
-class Chunked(Located):
+class ChunkedArray(FileArray):
     """An array whose library decodes whole chunks and caches none. A subclass defines `chunk` or `fetch`."""
 
     def chunk(self, index: Shape) -> Array | None:
@@ -147,7 +147,7 @@ class Chunked(Located):
 
     def fetch(self, indices: list[Shape]) -> list[Array | None]:
         """The chunks at `indices`, or None where absent. One at the far edge may be cut to the array or not."""
-        return each(self.chunk, indices, remote=not self.location.is_local)
+        return map_in_threads(self.chunk, indices, remote=not self.location.is_local)
 
     @cached_property
     def cache(self) -> ChunkCache:

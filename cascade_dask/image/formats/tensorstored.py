@@ -17,7 +17,7 @@ from cascade_dask import forks
 from cascade_dask.errors import redact
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
-from cascade_dask.image.formats.stored import Located
+from cascade_dask.image.formats.stored import FileArray
 from cascade_dask.image.source import CHUNKS_LISTED
 from cascade_dask.storage.kvstore import KvStore
 from cascade_dask.storage.location import Location
@@ -46,7 +46,7 @@ _ERRORS = {
 }
 
 
-class Opened(NamedTuple):
+class OpenArray(NamedTuple):
     """An open array, with the key-value store that it was opened on and the context that holds its credentials."""
 
     array: Any
@@ -58,12 +58,12 @@ class Opened(NamedTuple):
 class _Handle:
     """The open array that the threads of one process share."""
 
-    opened: Opened | None = None
+    opened: OpenArray | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 @dataclass(eq=False)
-class TensorStored(Located):
+class TensorStored(FileArray):
     """An array that tensorstore reads by `spec`.
 
     Indices start at 0. N5 and precomputed, which put x first, are seen with their axes reversed.
@@ -79,7 +79,7 @@ class TensorStored(Located):
         fill = 0 if store.fill_value is None else store.fill_value.flat[0]
         return cls(store.shape, store.dtype.numpy_dtype, chunks, fill, location, spec)
 
-    def _open(self, kvstore: KvStore) -> Opened:
+    def _open(self, kvstore: KvStore) -> OpenArray:
         """Open the array. Its metadata is read each time: to a worker that cannot see it, every chunk is absent."""
         forks.require_threads("tensorstore")
         resources: dict[str, Any] = {"cache_pool": {"total_bytes_limit": self.cache_bytes(self.location)}}
@@ -94,13 +94,13 @@ class TensorStored(Located):
             array = array[tensorstore.d[:].translate_to[0]]
         if not self.spec["driver"].startswith("zarr"):
             array = array.T
-        return Opened(array, kvstore, context)
+        return OpenArray(array, kvstore, context)
 
     @cached_property
     def _handle(self) -> _Handle:
         return _Handle()
 
-    def opened(self) -> Opened:
+    def opened(self) -> OpenArray:
         """The open array. A remote one is opened again when its credentials have been renewed."""
         handle = self._handle
         with handle.lock:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cascade_dask.geometry import Box, Shape
-from cascade_dask.image.formats.stored import Chunked, Stored, unpacked
+from cascade_dask.image.formats.stored import ChunkedArray, StoredArray, unpacked
 from cascade_dask.image.source import Array
 from cascade_dask.storage.location import Location
 
@@ -15,7 +15,7 @@ _REMOTE_CHUNK_BYTES = 2**16
 
 
 @dataclass(eq=False)
-class MemoryMapped(Stored):
+class MemoryMapped(StoredArray):
     """Uncompressed voxels in a local file."""
 
     path: str
@@ -28,7 +28,7 @@ class MemoryMapped(Stored):
 
 
 @dataclass(eq=False)
-class _ByteRanges(Chunked):
+class _ByteRanges(ChunkedArray):
     """Uncompressed voxels on a server. A chunk is some consecutive rows, and so is one range of bytes."""
 
     offset: int
@@ -41,7 +41,7 @@ class _ByteRanges(Chunked):
         return [unpacked(data, self.dtype, box.shape, self.location) for data, box in parts]
 
 
-def uncompressed(location: Location, shape: Shape, dtype: np.dtype[Any], offset: int) -> Stored:
+def uncompressed(location: Location, shape: Shape, dtype: np.dtype[Any], offset: int) -> StoredArray:
     """The array whose voxels lie in C order from `offset` of a file."""
     if location.is_local:
         return MemoryMapped(shape, dtype, (1,) * len(shape), 0, location.url, offset)

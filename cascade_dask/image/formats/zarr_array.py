@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from cascade_dask.errors import InputError
-from cascade_dask.image.formats.stored import Stored
+from cascade_dask.image.formats.stored import StoredArray
 from cascade_dask.image.formats.tensorstored import TensorStored, UnsupportedError
 from cascade_dask.storage.location import Location
 
 
-def open_array(location: Location, version: int) -> Stored:
+def open_array(location: Location, version: int) -> StoredArray:
     """The array at `location`, in `version` 2 or 3 of the format."""
     # tensorstore refuses some protocols, codecs and loose metadata that zarr-python reads.
     with suppress(UnsupportedError):

@@ -15,9 +15,9 @@ from zarr.storage import MemoryStore, StorePath
 
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
-from cascade_dask.image.formats.stored import Chunked
+from cascade_dask.image.formats.stored import ChunkedArray
 from cascade_dask.storage.location import Location
-from cascade_dask.storage.threads import each
+from cascade_dask.storage.threads import map_in_threads
 
 
 class _Store(MemoryStore):
@@ -39,7 +39,7 @@ def _bytes(file: Location, span: Any) -> bytes | None:
     try:
         if isinstance(span, RangeByteRequest):
             return file.parts([(span.start, span.end - span.start)])[0]
-        _, length = file.up_to(0, 1)
+        _, length = file.read_range(0, 1)
         start = span.offset if isinstance(span, OffsetByteRequest) else max(length - span.suffix, 0)
         return file.parts([(start, max(length - start, 1))])[0]
     except FileNotFoundError:
@@ -54,7 +54,7 @@ def _array(location: Location, metadata: dict[str, Any]) -> Any:
 
 
 @dataclass(eq=False)
-class ZarrStored(Chunked):
+class ZarrStored(ChunkedArray):
     """An array that zarr-python decodes. `metadata` is the content of its file `name`."""
 
     name: str
@@ -81,4 +81,4 @@ class ZarrStored(Chunked):
             key = self.array.metadata.encode_chunk_key(file)
             return _bytes(self.location / key, RangeByteRequest(0, 1)) is not None
 
-        return self.chunk_by_chunk(boxes, lambda indices: each(found, indices, not self.location.is_local))
+        return self.chunk_by_chunk(boxes, lambda indices: map_in_threads(found, indices, not self.location.is_local))

@@ -21,7 +21,7 @@ import numpy as np
 
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
-from cascade_dask.image.formats.stored import BATCH_BYTES, Stored
+from cascade_dask.image.formats.stored import BATCH_BYTES, StoredArray
 from cascade_dask.image.scratch.folder import Scratch, locked
 from cascade_dask.image.tiles import doubled_until
 
@@ -32,14 +32,14 @@ _OPEN_PAGES = 64
 
 
 @dataclass(eq=False)
-class Shared(Stored):
+class ScratchArray(StoredArray):
     """An array whose decoded chunks are kept in `scratch`, in files whose names begin with `name`.
 
     Each file is a page: a box of whole chunks, of shape `page`. Only the chunks that are read get decoded.
     `chunks_decoded` and `decoding_seconds` count what this process has put there.
     """
 
-    array: Stored
+    array: StoredArray
     scratch: Scratch
     name: str
     page: Shape
@@ -47,7 +47,7 @@ class Shared(Stored):
     decoding_seconds: float = 0.0
 
     @classmethod
-    def of(cls, array: Stored, scratch: Scratch, name: str, spatial: Sequence[int]) -> Shared:
+    def of(cls, array: StoredArray, scratch: Scratch, name: str, spatial: Sequence[int]) -> ScratchArray:
         """`array` kept in `scratch`, in pages that are as near to cubes as its chunks allow on the `spatial` axes."""
 
         def is_large(page: Shape) -> bool:
@@ -80,7 +80,7 @@ class Shared(Stored):
         return out
 
     @cached_property
-    def _decoder(self) -> Stored:
+    def _decoder(self) -> StoredArray:
         return self.array.uncached()
 
     def _page(self, part: Box, stack: ExitStack, create: bool) -> _Page:

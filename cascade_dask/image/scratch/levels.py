@@ -13,9 +13,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from cascade_dask.errors import wrap_errors
 from cascade_dask.geometry import Box
 from cascade_dask.image import Image
-from cascade_dask.image.formats.assemble import Arranged
-from cascade_dask.image.formats.stored import Stored
-from cascade_dask.image.scratch.chunks import Shared
+from cascade_dask.image.formats.assemble import ArrangedSource
+from cascade_dask.image.formats.stored import StoredArray
+from cascade_dask.image.scratch.chunks import ScratchArray
 from cascade_dask.image.scratch.folder import Scratch, scratch_folder
 
 # The side of a usual block, by the number of spatial axes.
@@ -51,7 +51,7 @@ def decoded_once(
     chunked = {
         index: source
         for index, source in enumerate(image.sources)
-        if isinstance(source, Arranged) and math.prod(image.levels[index].chunks) > 1
+        if isinstance(source, ArrangedSource) and math.prod(image.levels[index].chunks) > 1
     }
     awkward = [index for index, source in chunked.items() if _is_awkward(source.array, _spatial_axes(source, image))]
     chosen = list(chunked) if "://" in image.location else awkward
@@ -70,18 +70,18 @@ def decoded_once(
             for index in chosen:
                 source = chunked[index]
                 spatial = _spatial_axes(source, image)
-                share = functools.partial(Shared.of, scratch=scratch, name=str(index), spatial=spatial)
+                share = functools.partial(ScratchArray.of, scratch=scratch, name=str(index), spatial=spatial)
                 sources[index] = dataclasses.replace(source, array=source.array.through(share))
             _logger.debug("decoded chunks of levels %s of %s are kept in %s", chosen, image.location, folder)
         yield dataclasses.replace(image, sources=tuple(sources))
 
 
-def _spatial_axes(source: Arranged, image: Image) -> list[int]:
+def _spatial_axes(source: ArrangedSource, image: Image) -> list[int]:
     """The positions of z, y and x among the stored axes."""
     return [axis for axis, name in zip(source.order, image.axes, strict=True) if name != "t"]
 
 
-def _is_awkward(array: Stored, spatial: Sequence[int]) -> bool:
+def _is_awkward(array: StoredArray, spatial: Sequence[int]) -> bool:
     """Whether a usual block lies on very many chunks or very large ones, counting all their channels and times."""
     side = _BLOCK_SIDE[len(spatial)]
     under = (max(chunk, side) if axis in spatial else chunk for axis, chunk in enumerate(array.chunks))

@@ -11,9 +11,8 @@ from cascade_dask import validation
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
 from cascade_dask.image import Image
-from cascade_dask.image.formats import open_image
+from cascade_dask.image.opening import open_image
 from cascade_dask.image.region import parse_region
-from cascade_dask.results import names
 from cascade_dask.results.drawing.backdrop import Backdrop, ReadBudget, read_backdrop
 from cascade_dask.results.drawing.overview import ObjectExtents, Overview, PanelLayout, object_colour
 from cascade_dask.results.drawing.shading import shown_channels
@@ -22,6 +21,7 @@ from cascade_dask.results.masks import count_masks
 from cascade_dask.results.summary import Summary
 from cascade_dask.results.table_reading import take_rows
 from cascade_dask.results.table_sample import TableSample, positions, sample_table
+from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 # How much of the image a picture may decode: as part of a run, and when the user asks for it.

@@ -7,10 +7,9 @@ import numpy as np
 from cascade_dask.formatting import cell_text
 from cascade_dask.geometry import Box, Ints
 from cascade_dask.image import Array, Image
-from cascade_dask.results import names
 from cascade_dask.results.masks import Reason
 from cascade_dask.results.sparse_reading import open_sparse, stored_chunks, stored_shards
-from cascade_dask.storage import ome
+from cascade_dask.storage import names, ome
 from cascade_dask.storage.folder import Folder
 
 _MOST_SQUARES_ACROSS = 96

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from cascade_dask.analysis.evaluation.box_formats import read_listed
-from cascade_dask.analysis.evaluation.box_labels import NO_BOXES, Stack, instance_masks, place
+from cascade_dask.analysis.evaluation.box_formats import read_boxes
+from cascade_dask.analysis.evaluation.box_labels import NO_BOXES, FrameStack, instance_masks, place_boxes
 from cascade_dask.analysis.evaluation.frame_files import frame_files
 from cascade_dask.analysis.evaluation.points import is_table
 from cascade_dask.detectors.base import View
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box, Shape, by_value
 from cascade_dask.image import Array, Image
-from cascade_dask.image.formats import open_image, open_marked
+from cascade_dask.image.opening import open_image, open_marked
 
 MAX_VALUES = 2**30
 """Pixels times channels of all the frames, which are kept in memory."""
@@ -80,7 +80,7 @@ def read_frames(images: Any, labels: Any, level: int, channel: Any, options: Map
 
     `images` is a list, folder or pattern of files with a plane each, or an image whose planes are the frames.
     """
-    listed = read_listed(labels)
+    listed = read_boxes(labels)
     if listed is None and is_table(labels):
         raise InputError(f"{labels if not hasattr(labels, 'columns') else 'the table'} {NO_BOXES}")
     files = frame_files(images)
@@ -96,9 +96,9 @@ def read_frames(images: Any, labels: Any, level: int, channel: Any, options: Map
     first = opened[0]
     if files:
         shapes = [image.levels[0].shape for image in opened]
-        stack = Stack(("t", "y", "x"), (len(files), *map(int, np.max(shapes, 0))), files, shapes)
+        stack = FrameStack(("t", "y", "x"), (len(files), *map(int, np.max(shapes, 0))), files, shapes)
     else:
-        stack = Stack(first.axes, first.levels[0].shape, origin=first.origin)
+        stack = FrameStack(first.axes, first.levels[0].shape, origin=first.origin)
     if stack.axes[-2:] != ("y", "x") or first.level(level).shape[:-2] != first.levels[0].shape[:-2]:
         raise InputError(
             f"an SSD takes whole planes, but level {level} of {first.location} has axes {', '.join(first.axes)} and "
@@ -110,7 +110,7 @@ def read_frames(images: Any, labels: Any, level: int, channel: Any, options: Map
         masks_at = instance_masks(labels, stack, 2, options.get("storage_options"))
         cells = _by_mask(masks_at)
     else:
-        truth = place(listed, stack)
+        truth = place_boxes(listed, stack)
         meaning = truth.meaning
         cells = _by_plane(truth.boxes, truth.vague, truth.labelled, stack.shape[:-2])
     channels = first.channel_indices(channel)

@@ -11,9 +11,16 @@ import numpy as np
 from cascade_dask import units
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Shape
+from cascade_dask.image.formats.hdf5.arrays import Datasets, chunks_of
 from cascade_dask.image.formats.hdf5.files import Hdf5Files
-from cascade_dask.image.formats.hdf5_arrays import Datasets, chunks_of
-from cascade_dask.image.formats.layout import MissingPlanes, Series, StoredImage, StoredLevel, pick_series, well_formed
+from cascade_dask.image.formats.stored_image import (
+    MissingPlanes,
+    Series,
+    StoredImage,
+    StoredLevel,
+    pick_series,
+    well_formed,
+)
 from cascade_dask.storage.location import Location
 
 _CELLS = re.compile(r"/?t\d{5,}/(s\d{2,})/\d+/cells")

@@ -6,9 +6,9 @@ import numpy as np
 
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Shape
+from cascade_dask.image.formats.hdf5.arrays import Datasets
 from cascade_dask.image.formats.hdf5.files import Hdf5Files
-from cascade_dask.image.formats.hdf5_arrays import Datasets
-from cascade_dask.image.formats.layout import Series, StoredImage, StoredLevel, pick_series
+from cascade_dask.image.formats.stored_image import Series, StoredImage, StoredLevel, pick_series
 from cascade_dask.image.source import Array
 from cascade_dask.storage.location import Location
 

@@ -9,9 +9,16 @@ import numpy as np
 
 from cascade_dask.errors import InputError
 from cascade_dask.image.formats.hdf5 import big_data_viewer, imaris
+from cascade_dask.image.formats.hdf5.arrays import Datasets, chunks_of
 from cascade_dask.image.formats.hdf5.files import Hdf5Files
-from cascade_dask.image.formats.hdf5_arrays import Datasets, chunks_of
-from cascade_dask.image.formats.layout import Series, StoredImage, StoredLevel, axis_letters, pick_series, well_formed
+from cascade_dask.image.formats.stored_image import (
+    Series,
+    StoredImage,
+    StoredLevel,
+    axis_letters,
+    pick_series,
+    well_formed,
+)
 from cascade_dask.image.formats.uncompressed import uncompressed
 from cascade_dask.storage.location import Location
 

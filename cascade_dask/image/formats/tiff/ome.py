@@ -30,7 +30,7 @@ class OmeMetadata:
 
     @classmethod
     def read(cls, location: Location) -> OmeMetadata:
-        start, _ = location.up_to(0, 2)
+        start, _ = location.read_range(0, 2)
         if start not in _BYTE_ORDERS:
             return cls.parse(location, location.content() or b"", is_companion=True)
         with TiffSource(location).open() as file:

@@ -11,9 +11,16 @@ import numpy as np
 
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
-from cascade_dask.image.formats.layout import MissingPlanes, Series, StoredImage, StoredLevel, axis_letters, pick_series
 from cascade_dask.image.formats.pictures import background_is_elsewhere
-from cascade_dask.image.formats.stored import Stored
+from cascade_dask.image.formats.stored import StoredArray
+from cascade_dask.image.formats.stored_image import (
+    MissingPlanes,
+    Series,
+    StoredImage,
+    StoredLevel,
+    axis_letters,
+    pick_series,
+)
 from cascade_dask.image.formats.tiff import metadata, micro_manager
 from cascade_dask.image.formats.tiff.colours import palette_of, require_known_colours
 from cascade_dask.image.formats.tiff.files import TiffSource, is_missing, require_whole
@@ -128,7 +135,7 @@ def _axes_problem(location: Location, file: Any, series: Any) -> str | None:
     )
 
 
-def _indices_are_labels(indices: Stored, palette: Array) -> bool:
+def _indices_are_labels(indices: StoredArray, palette: Array) -> bool:
     """Whether a palette's indices can be read as labels. They cannot if the black background is not index 0."""
     is_black = palette.reshape(len(palette), -1).max(axis=1) == 0
     if is_black[0] or not is_black.any():
@@ -183,7 +190,7 @@ def _missing_planes(location: Location, image: TiffImage, series: Any, ome: OmeM
     return MissingPlanes(planes, remedy)
 
 
-def _philips_levels(arrays: list[Stored], spacings: list[list[float]], letters: str) -> list[StoredLevel]:
+def _philips_levels(arrays: list[StoredArray], spacings: list[list[float]], letters: str) -> list[StoredLevel]:
     """The levels of a Philips slide. They are padded to whole tiles, so their shapes do not give the factors."""
     levels = []
     finest = dict(zip("yx", spacings[0], strict=True))

@@ -12,12 +12,12 @@ import numpy as np
 
 from cascade_dask.errors import cause
 from cascade_dask.geometry import Box, Shape
-from cascade_dask.image.formats.stored import Chunked
+from cascade_dask.image.formats.stored import ChunkedArray
 from cascade_dask.image.formats.tiff.decoding import decode_segment
 from cascade_dask.image.formats.tiff.files import TiffSource, is_missing, require_whole
 from cascade_dask.image.source import Array
 from cascade_dask.storage.location import Location
-from cascade_dask.storage.threads import each
+from cascade_dask.storage.threads import map_in_threads
 
 # A smaller segment is decoded in less time than it takes to hand it to a thread.
 _LEAST_THREADED_BYTES = 2**15
@@ -31,7 +31,7 @@ class _Segment(NamedTuple):
 
 
 @dataclass(eq=False)
-class Segments(Chunked):
+class Segments(ChunkedArray):
     """One level of a TIFF. tifffile finds its segments, but their bytes are read here, so that no file stays open."""
 
     source: TiffSource
@@ -80,7 +80,7 @@ class Segments(Chunked):
 
         if Box.of(self.chunks).size * self.dtype.itemsize < _LEAST_THREADED_BYTES:
             return list(map(decode, range(len(indices))))
-        return each(decode, range(len(indices)), remote=False)
+        return map_in_threads(decode, range(len(indices)), remote=False)
 
     def exists(self, boxes: Sequence[Box]) -> list[bool]:
         def found(indices: list[Shape]) -> list[bool]:

@@ -8,8 +8,8 @@ from tifffile import PHOTOMETRIC
 
 from cascade_dask.errors import InputError
 from cascade_dask.geometry import Box
-from cascade_dask.image.formats.sliced import Sliced
-from cascade_dask.image.formats.stored import Stored
+from cascade_dask.image.formats.sliced import SlicedArray
+from cascade_dask.image.formats.stored import StoredArray
 from cascade_dask.image.formats.tiff.files import TiffSource, is_missing
 from cascade_dask.image.formats.tiff.segments import Segments
 from cascade_dask.image.formats.tiff.series import FILE_SETS, TiffImage
@@ -17,7 +17,7 @@ from cascade_dask.image.formats.uncompressed import uncompressed
 from cascade_dask.image.source import Array
 
 
-def level_array(source: TiffSource, image: TiffImage, level: int, series: Any, palette: Array | None) -> Stored:
+def level_array(source: TiffSource, image: TiffImage, level: int, series: Any, palette: Array | None) -> StoredArray:
     """The array of one `level` of `image`. `series` is tifffile's for that level. A `palette` is applied."""
     page = series.keyframe
     if palette is None and not image.fixed and _is_contiguous(series):
@@ -34,7 +34,7 @@ def level_array(source: TiffSource, image: TiffImage, level: int, series: Any, p
     voxels = voxels[image.slices]
     if palette is not None:
         voxels = palette.take(voxels, axis=0)
-    return Sliced(voxels.shape, voxels.dtype, (1,) * voxels.ndim, 0, voxels)
+    return SlicedArray(voxels.shape, voxels.dtype, (1,) * voxels.ndim, 0, voxels)
 
 
 def _is_contiguous(series: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 from cascade_dask.image.formats.hdf5.files import Hdf5Files, Hdf5Item
-from cascade_dask.image.formats.stored import Chunked
+from cascade_dask.image.formats.stored import ChunkedArray
 
 # The most chunks along each axis that are read at once.
 # HDF5 takes some kilobytes of memory for each chunk of a read.
@@ -20,7 +20,7 @@ _DEFAULT_CHUNK_SIDE = 64
 
 
 @dataclass(eq=False)
-class Datasets(Chunked):
+class Datasets(ChunkedArray):
     """Datasets as one array. `paths` has the dataset for each index of the leading axes that choose among them."""
 
     paths: dict[Shape, str]

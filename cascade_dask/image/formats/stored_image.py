@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cascade_dask.errors import InputError, cause
 from cascade_dask.geometry import Shape
-from cascade_dask.image.formats.stored import Stored
+from cascade_dask.image.formats.stored import StoredArray
 
 Series = int | str | None
 
@@ -31,13 +31,13 @@ class StoredLevel:
         The index of the first voxel, in a format that does not count from 0.
     """
 
-    array: Stored
+    array: StoredArray
     scale: tuple[float, ...] | None = None
     translation: tuple[float, ...] | None = None
     origin: Shape | None = None
 
     @classmethod
-    def offset_by(cls, array: Stored, scale: Iterable[float], origin: Iterable[int]) -> "StoredLevel":
+    def offset_by(cls, array: StoredArray, scale: Iterable[float], origin: Iterable[int]) -> "StoredLevel":
         """A level whose voxel `i` spans `i` to `i + 1` times its scale, with `i` counted from `origin`."""
         sizes = tuple(map(float, scale))
         first = tuple(map(int, origin))
@@ -93,9 +93,6 @@ class StoredImage:
     @property
     def all_paths(self) -> tuple[str, ...]:
         return (self.location,) if self.paths is None else tuple(dict.fromkeys(self.paths))
-
-
-Layout = StoredImage
 
 
 def axis_letters(names: Iterable[Any] | None) -> str | None:
