@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable
 
 from cascade_dask.engine.journal import DAMAGE, Journal
-from cascade_dask.engine.read_log import ReadLog
+from cascade_dask.engine.read_log import ReadLog, Voxels
 from cascade_dask.errors import InputError
 from cascade_dask.executor.base import Executor
+from cascade_dask.geometry import Box
 from cascade_dask.image import Image
 from cascade_dask.image.checksums import checksum
 from cascade_dask.image.stamp import ImageStamp
@@ -23,6 +25,7 @@ from cascade_dask.storage.folder import Folder
 
 _RECORDS_PER_PART = 256
 _TASKS_PER_SLOT = 4
+_SPOT_CHECKS = 8
 _STAMP = f"{names.CHECKSUMS}/stamp.json"
 _JOURNAL_LAYOUT = 2
 """Raised whenever the files for resuming change. Results still open, but runs of another layout cannot go on."""
@@ -58,7 +61,7 @@ class ImageCheck:
                 f"{folder} holds a run of another release of cascade-dask, which this one cannot resume or check. "
                 f"A finished result still opens. {_REMEDY}"
             )
-        parts = self._parts()
+        parts = _parts(self.claim.folder)
         if len(parts) < saved["parts"]:
             raise InputError(f"{folder} has lost some of its {names.CHECKSUMS}. The result still opens. {_REMEDY}")
         if self.stamp.vouches_for(saved["stamp"]):
@@ -79,7 +82,7 @@ class ImageCheck:
         now = ImageStamp.of(self.image)
         if now.digest != self.stamp.digest:
             self.executor.send_again(self.image)
-            self._compare([*self._parts(), *records])
+            self._compare([*_parts(self.claim.folder), *records])
             self.stamp = now
         batches = [records[i : i + _RECORDS_PER_PART] for i in range(0, len(records), _RECORDS_PER_PART)]
         calls = [
@@ -87,10 +90,7 @@ class ImageCheck:
             for number, batch in enumerate(batches)
         ]
         self.executor.map(keep_checksums, calls)
-        self._save(len(self._parts()))
-
-    def _parts(self) -> list[str]:
-        return [name for name in self.claim.folder.own_files(names.CHECKSUMS) if name.endswith(".npz")]
+        self._save(len(_parts(self.claim.folder)))
 
     def _save(self, parts: int) -> None:
         self.claim.folder.write_json(_STAMP, {"stamp": self.stamp.saved, "parts": parts, "journal": _JOURNAL_LAYOUT})
@@ -110,6 +110,20 @@ class ImageCheck:
         ]
         self.executor.map(compare_checksums, calls, doing="reading again what the run has read")
         self.progress.finish("its voxels are those that the run read")
+
+
+def has_changed(image: Image, folder: Folder) -> bool:
+    """Whether a few of the reads of the finished run in `folder` now give other voxels. False proves nothing."""
+    saved = folder.read_json(_STAMP)
+    if saved is None or ImageStamp.of(image).vouches_for(saved["stamp"]):
+        return False
+    log = ReadLog.join(_read_log(folder, name) for name in _parts(folder)[:1])
+    spot_checks = itertools.islice(log, 0, None, max(len(log) // _SPOT_CHECKS, 1))
+    return _first_change(image, spot_checks) is not None
+
+
+def _parts(folder: Folder) -> list[str]:
+    return [name for name in folder.own_files(names.CHECKSUMS) if name.endswith(".npz")]
 
 
 def _read_log(folder: Folder, name: str) -> ReadLog:
@@ -132,9 +146,17 @@ def keep_checksums(claim: Claim, records: list[str], name: str) -> None:
 def compare_checksums(image: Image, folder: Folder, files: list[str], share: int, shares: int) -> None:
     """Repeat one of `shares` equal parts of the reads that `files` hold."""
     log = ReadLog.join(_read_log(folder, name) for name in files)
-    for voxels, box, expected in itertools.islice(log, len(log) * share // shares, len(log) * (share + 1) // shares):
+    reads = itertools.islice(log, len(log) * share // shares, len(log) * (share + 1) // shares)
+    if where := _first_change(image, reads):
+        raise InputError(f"{folder} holds another run: the image's voxels have changed in {where}. {_REMEDY}")
+
+
+def _first_change(image: Image, reads: Iterable[tuple[Voxels, Box, int]]) -> str | None:
+    """Where the first of `reads` lies that no longer has its checksum."""
+    for voxels, box, expected in reads:
         source = image.source(voxels.level, voxels.downsample, voxels.step)
         where = f"{box.describe(image.axes)} of level {voxels.level}"
         found = retried(lambda: source.read(box, voxels.channels), lambda: f"{where}: reading failed")  # noqa: B023
         if checksum(found) != expected:
-            raise InputError(f"{folder} holds another run: the image's voxels have changed in {where}. {_REMEDY}")
+            return where
+    return None

@@ -15,6 +15,7 @@ from cascade_dask.objects import ComponentKind, ObjectKind, Raster
 from cascade_dask.objects.kinds.boxes import BoxKind
 from cascade_dask.objects.kinds.instances import InstanceKind
 from cascade_dask.objects.kinds.split import SplitKind
+from cascade_dask.objects.measures import check_measures
 from cascade_dask.objects.raster import MAX_VOXELS
 
 NEAR = 1.15
@@ -95,6 +96,7 @@ def resolve_stages(cascade: Cascade, image: Image) -> list[ResolvedStage]:
     for index, settings in enumerate(cascade.stages):
         with in_stage(index):
             stage = _resolve(index, settings, image, joined, connectivity)
+            check_measures(stage.kind.measures)
             if stages and stages[-1].detector.reads_voxels and _coarseness(stage) > _coarseness(stages[-1]):
                 raise InputError(
                     f"level {settings.level!r} is coarser than the stage before it, at level "

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from cascade_dask.errors import InputError
 from cascade_dask.geometry import Ints
 from cascade_dask.image import Array
 
@@ -63,6 +65,28 @@ MEASURES = (
 )
 
 
+_TAKEN_NAMES = re.compile(
+    r"id|image|voxels|touches_edge|[tzyx](_min|_max|_um)?|length_um|area_um2|volume_um3"  # The table's own columns.
+    r"|key|moments|lo|hi|start|stop|label|block|is_(cut|wanted|duplicate|reported)"  # Those of fragments and pieces.
+    r"|.*_\d+"  # Those of a measure in several channels.
+)
+
+
+def check_measures(measures: Sequence[Measure]) -> None:
+    """Refuse measures whose columns would clash, or whose values would depend on the blocks."""
+    names = [measure.name for measure in measures]
+    if SCORE not in names:
+        raise InputError(f"the measures are {names}, but one must be called {SCORE!r}. Add yours to MEASURES.")
+    for measure in measures:
+        if names.count(measure.name) > 1 or _TAKEN_NAMES.fullmatch(measure.name):
+            raise InputError(
+                f"a measure is called {measure.name!r}, but that name is taken, as are all that end in _ and a number. "
+                "Give it another."
+            )
+        if measure.fold not in (SUM, MIN, MAX, ANY):
+            raise InputError(f"the fold of {measure.name!r} is {measure.fold!r}, but must be SUM, MIN, MAX or ANY")
+
+
 def with_sources(measures: Iterable[Measure], sources: Collection[str]) -> list[Measure]:
     """The measures that can be taken from `sources`. Only intensities may be missing, as they are at a gate."""
     return [measure for measure in measures if measure.source != INTENSITY or INTENSITY in sources]
@@ -70,11 +94,17 @@ def with_sources(measures: Iterable[Measure], sources: Collection[str]) -> list[
 
 def measure_spans(measures: Iterable[Measure], values: Mapping[str, Array], firsts: Ints) -> dict[str, Array]:
     """Each measure's column for consecutive spans of voxels, which begin at the rows `firsts` of `values`."""
+    taken = with_sources(measures, values)
+    for measure in taken:
+        if measure.source not in values:
+            raise InputError(
+                f"the source of {measure.name!r} is {measure.source!r}, but the foreground's values are {list(values)}"
+            )
     return {
         measure.name: measure.fold.reduceat(
             measure.transformed(values[measure.source]), firsts, dtype=measure.column_dtype
         )
-        for measure in with_sources(measures, values)
+        for measure in taken
     }
 
 

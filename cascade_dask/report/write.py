@@ -45,6 +45,7 @@ def write_report(
     str
         The path or URL of the page.
     """
+    from cascade_dask.engine.image_check import has_changed
     from cascade_dask.report.page import run_page
 
     output = as_output(result)
@@ -59,6 +60,11 @@ def write_report(
         target = check_output(path, _PAGE, [*output.inputs, *image_paths], overwrite)
         folder, name = Folder.of(target.parent), target.name
     with wrap_errors(f"the report on {output.folder} cannot be drawn", RunError):
+        if scene.image and has_changed(scene.image, output.folder):
+            raise InputError(
+                f"the voxels of {scene.image.location} are not those that the run read. Give the run's own image as "
+                "image (--image), or leave it out: image=False (--no-image)."
+            )
         content = run_page(scene, [], time)
     return _write(folder, name, content)
 

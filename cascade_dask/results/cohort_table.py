@@ -16,11 +16,11 @@ _PART_ROWS = 2**19
 
 
 class _Part(NamedTuple):
-    """A file of one image's table. `renamed` has the cohort's name for each column that it names differently."""
+    """A file of one image's table. `channels` has the cohort's number for each of its channels, if they are named."""
 
     image: str
     name: str
-    renamed: dict[str, str]
+    channels: list[int]
 
 
 def write_joined_table(folder: Folder, channel_names: Mapping[str, Sequence[str]]) -> None:
@@ -29,8 +29,8 @@ def write_joined_table(folder: Folder, channel_names: Mapping[str, Sequence[str]
     `channel_names` has an entry for each finished image.
     """
     parts = [
-        _Part(image, name, renamed)
-        for image, renamed in _intensity_columns(channel_names).items()
+        _Part(image, name, channels)
+        for image, channels in _channel_numbers(channel_names).items()
         for name in part_names(folder, f"{names.IMAGES}/{image}/{names.OBJECTS}")
     ]
     all_columns = _join([_as_cohort_rows(read_schema(folder, part.name).empty_table(), part) for part in parts])
@@ -44,16 +44,20 @@ def write_joined_table(folder: Folder, channel_names: Mapping[str, Sequence[str]
             written += 1
 
 
-def _intensity_columns(channel_names: Mapping[str, Sequence[str]]) -> dict[str, dict[str, str]]:
-    """For each image, the new names of its intensities, so that one column is one marker in all images."""
+def _channel_numbers(channel_names: Mapping[str, Sequence[str]]) -> dict[str, list[int]]:
+    """For each image, numbers for its channels such that one number is one marker in all images."""
     numbers: dict[str, int] = {}
-    renamed: dict[str, dict[str, str]] = {image: {} for image in channel_names}
+    by_image: dict[str, list[int]] = {image: [] for image in channel_names}
     for image, channels in channel_names.items():
         if _are_named(channels):
-            for index, channel in enumerate(channels):
-                number = numbers.setdefault(validation.folded(channel), len(numbers))
-                renamed[image][f"mean_intensity_{index}"] = f"mean_intensity_{number}"
-    return renamed
+            by_image[image] = [numbers.setdefault(validation.folded(name), len(numbers)) for name in channels]
+    return by_image
+
+
+def _renamed_columns(columns: Sequence[str], channels: Sequence[int]) -> dict[str, str]:
+    """The cohort's name for each column of a measure that is taken in every channel."""
+    measures = [column.removesuffix("_0") for column in columns if column.endswith("_0")]
+    return {f"{name}_{index}": f"{name}_{number}" for name in measures for index, number in enumerate(channels)}
 
 
 def _are_named(channels: Sequence[str]) -> bool:
@@ -64,12 +68,13 @@ def _are_named(channels: Sequence[str]) -> bool:
 
 def _as_cohort_rows(table: pa.Table, part: _Part) -> pa.Table:
     columns = {"image": pa.repeat(part.image, len(table))}
+    renamed = _renamed_columns(table.column_names, part.channels)
     for name in table.column_names:
         column = table[name]
         if pa.types.is_floating(column.type):
             # A cell is empty both where an image lacks the column and where its value is no number.
             column = pc.if_else(pc.is_nan(column), None, column)
-        columns[part.renamed.get(name, name)] = column
+        columns[renamed.get(name, name)] = column
     return pa.table(columns)
 
 

@@ -19,6 +19,8 @@ from cascade_dask.demo.volume import write_volume
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXTENDING = sorted(ROOT.glob("docs/extending/*.md"))
+"""Their code runs in the tests of detectors, formats and objects."""
 SOMAS = 8
 RECIPE = '[[stage]]\nlevel = 2\nthreshold = 330\ndetector = "intensity"\n'
 RECIPE += '[[stage]]\nthreshold = 400\nmin_size = 100\ndetector = "intensity"\n'
@@ -96,7 +98,7 @@ def test_flags(page):
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)) <= flags()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *EXTENDING], ids=lambda page: page.name)
 def test_links(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
         file, _, anchor = link.partition("#")
@@ -108,4 +110,4 @@ def test_links(page):
 
 
 def test_the_readme_lists_every_page():
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+    assert all(f"({page.relative_to(ROOT)})" in PAGES[0].read_text() for page in [*PAGES[1:], *EXTENDING])

@@ -184,3 +184,13 @@ def test_a_run_with_another_journal_layout_opens_but_does_not_go_on(run, tmp_pat
     with pytest.raises(InputError, match="another release"):
         run(stages, image, tmp_path, workers=0)
     assert cd.open_result(tmp_path).count == 1
+
+
+def test_a_report_is_not_drawn_on_another_image(run, tmp_path):
+    result = run(STAGES, written("tif", tmp_path, scene()))
+    written("tif", tmp_path, scene())
+    cd.write_report(result.path)
+    written("tif", tmp_path, scene().T.copy())
+    with pytest.raises(InputError, match="are not those that the run read"):
+        cd.write_report(result.path)
+    cd.write_report(result.path, image=False)

@@ -68,11 +68,14 @@ def test_a_script_s_own_format_reaches_workers_and_cohorts(tmp_path):
 voxels[:, 32:] = 0
 open("one.toy", "wb").write(struct.pack(HEADER, b"TOY1", *voxels.shape, 2.0, 0.5, 0.5) + voxels.tobytes())
 cd.run_cohort(cascade, "*.toy", "cohort", workers=1)
+masked = cd.Cascade([cd.Stage(cd.detectors.Mask("one.toy")), *cascade.stages])
+print("under the mask:", cd.run(masked, image, "masked", workers=1).count)
 """
     (tmp_path / "script.py").write_text(script)
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert "2 (2.0, 0.5, 0.5)" in done.stdout
+    assert "under the mask: 1" in done.stdout
     assert [len(cd.open_result(tmp_path / "cohort/images" / name).objects) for name in ("cubes", "one")] == [2, 1]
 
 
