@@ -75,7 +75,7 @@ def run(
         A file that describes a cluster to start.
     workers
         How many local processes to start, if there is neither a client nor a cluster. With 0, all the work is done
-        in this process, where a debugger sees it.
+        in this process, where a debugger sees it. That is the default for a built-in filter on a small local image.
     device
         "auto", "cpu" or "cuda".
     region

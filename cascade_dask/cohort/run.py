@@ -72,7 +72,8 @@ def run_images(
 
         def executor_for(image: Image) -> Executor:
             # The later images may be far larger than this one, so the work is never taken for light.
-            workload = dataclasses.replace(workload_of(cascade, image, len(members)), keeps_gpus=True, is_light=False)
+            first = workload_of(cascade, image)
+            workload = dataclasses.replace(first, voxels=first.voxels * len(members), keeps_gpus=True, is_light=False)
             executor = stack.enter_context(open_executor(options, workload))
             # A model is loaded once for the whole cohort. A mask may be as large as its image, and goes with it.
             models = [stage.model for stage in cascade.stages if not stage.model.is_mask]

@@ -230,6 +230,11 @@ class Detector(ABC):
         return False
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether its class is part of this package."""
+        return type(self).__module__.startswith("cascade_dask.")
+
+    @property
     def suits_any_level(self) -> bool:
         """Whether calibration may move it to another level. A trained model belongs to its own."""
         return self.is_cheap
@@ -306,7 +311,7 @@ class Detector(ABC):
 
     def files(self) -> list[str]:
         """Every file, folder or URL that it reads, its code included. No command writes over these."""
-        if self._is_built_in:
+        if self.is_built_in:
             return self.data_files()
         return [*self.data_files(), *self._class_dependencies().files()]
 
@@ -320,21 +325,17 @@ class Detector(ABC):
 
         A run resumes, or returns a finished result, only if this and `settings` are unchanged.
         """
-        if self._is_built_in:
+        if self.is_built_in:
             return self.content_digest()
         return self.content_digest() + self._class_dependencies().digest()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         reduced: Any = super().__reduce_ex__(protocol)
-        if self._is_built_in:
+        if self.is_built_in:
             return reduced
         # A worker may hold an older version of the class's module. Unpickling the imports first makes it forget that.
         make, arguments, *state = reduced
         return _unpickled, (Imports.of(self._class_dependencies()), make, arguments), *state
-
-    @property
-    def _is_built_in(self) -> bool:
-        return type(self).__module__.startswith("cascade_dask.")
 
     def _fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}

@@ -27,14 +27,16 @@ MAX_FILE_BYTES = 2**31
 """A detector's file that is larger than this must lie where the workers can read it."""
 
 
-def workload_of(cascade: Cascade, image: Image, images: int = 1) -> Workload:
-    """The work of running `cascade` on so many images like `image`."""
+def workload_of(cascade: Cascade, image: Image) -> Workload:
+    """The work of running `cascade` on `image`."""
+    detectors = [stage.model for stage in cascade.stages]
+    is_local = not any("://" in path for path in image.paths)
     return Workload(
-        voxels=images * math.prod(image.levels[0].shape),
-        has_gpu_tasks=any(stage.model.uses_gpu for stage in cascade.stages),
-        needs_torch=any(stage.model.uses_torch for stage in cascade.stages),
+        voxels=math.prod(image.levels[0].shape),
+        has_gpu_tasks=any(detector.uses_gpu for detector in detectors),
+        needs_torch=any(detector.uses_torch for detector in detectors),
         modules=("cascade_dask.engine.scan_task",),
-        keeps_gpus=images > 1,
+        is_light=is_local and all(detector.is_built_in and detector.is_cheap for detector in detectors),
     )
 
 
@@ -89,7 +91,7 @@ class DetectorPacking(Packing):
             folder = arrival.cleanup.enter_context(tempfile.TemporaryDirectory(dir=arrival.worker_folder))
             copy = Path(folder, os.path.basename(detector.path))
             copy.write_bytes(content)
-            object.__setattr__(detector, "path", str(copy))
+            detector.use_model_copy(str(copy))
         scorers = scorers_of(detector)
         scorers.with_scratch = functools.partial(_with_scratch, arrival, self.scratch_bytes)
         if detector.uses_torch:

@@ -27,10 +27,10 @@ import cascade_dask as cd
 from cascade_dask.detectors.base import InputSpec
 from cascade_dask.engine.groups import running_order
 from cascade_dask.engine.layout import lay_out
-from cascade_dask.engine.shipping import on_workers, workload_of
+from cascade_dask.engine.shipping import on_workers
 from cascade_dask.engine.stages import resolve_stages
 from cascade_dask.executor.launch import open_executor
-from cascade_dask.executor.options import ExecutorOptions
+from cascade_dask.executor.options import ExecutorOptions, Workload
 from cascade_dask.geometry import Box, Grid
 from cascade_dask.geometry.blocks import Tiling
 from cascade_dask.image.formats import stored
@@ -351,7 +351,7 @@ def first_pencil(image):
 
 def test_local_workers_free_an_image_s_files_with_it(tmp_path):
     planes = cd.open_image(in_zarr(tmp_path, (1, 2048, 2048), np.ones((3, 2048, 2048), np.uint8)))
-    with open_executor(ExecutorOptions(workers=1), workload_of(cd.Cascade([LAST]), planes, images=2)) as executor:
+    with open_executor(ExecutorOptions(workers=1), Workload(0, keeps_gpus=True)) as executor:
         scratch = Path(executor.workforce.local.scratch)
         for image in (planes, cd.open_image(np.ones((3, 2048, 2048), np.uint8))):
             with on_workers(executor, image):

@@ -10,6 +10,7 @@ import pytest
 from helpers import blobs, cli, pyramid, serve, write_ome
 
 import cascade_dask as cd
+from cascade_dask.engine.shipping import workload_of
 from cascade_dask.errors import ClusterError
 from cascade_dask.executor.base import Packing
 from cascade_dask.executor.launch import open_executor
@@ -153,3 +154,17 @@ def test_verbose_shows_our_log_and_dasks_without_credentials(tmp_path):
     assert "open-sesame" not in after.stderr
     before = cli("--verbose", "run", "recipe.toml", "a.zarr", "-o", "local", "--workers", 0, cwd=tmp_path)
     assert "the tasks run in this process" in before.stderr
+
+
+@pytest.mark.parametrize(
+    ("detector", "side", "is_light"),
+    [
+        (cd.detectors.Blob(4), 64, True),
+        (cd.detectors.Blob(4), 4096, False),
+        (cd.detectors.Function(np.negative), 64, False),
+    ],
+)
+def test_only_a_built_in_filter_on_a_small_image_runs_in_this_process_unasked(detector, side, is_light):
+    image = cd.open_image(np.broadcast_to(np.uint8(0), (side, side)))
+    with open_executor(ExecutorOptions(), workload_of(cd.Cascade([cd.Stage(detector)]), image)) as executor:
+        assert executor.is_serial == is_light
