@@ -14,7 +14,8 @@ from torchvision.ops import nms
 import cascade_dask as cd
 from benchmarks.common import median_time, report, scratch, share_allocator, speed_up, warm_client
 from cascade_dask.detectors.base import Patch, View
-from cascade_dask.engine.merge.tree import Tree
+from cascade_dask.engine import driver
+from cascade_dask.engine.merge.tree import MergedStage
 from cascade_dask.geometry import Box
 from cascade_dask.geometry.overlap import survivors
 
@@ -90,8 +91,8 @@ def lattice(block):
 
 
 @contextlib.contextmanager
-def clocked(seconds, *names):
-    """Add up the time that the driver waits in these methods of the merge tree."""
+def clocked(seconds, owner, name):
+    """Note the time that the driver waits in a function of a module or a class."""
 
     def wrapped(method):
         def call(*args):
@@ -103,7 +104,7 @@ def clocked(seconds, *names):
 
         return call
 
-    with mock.patch.multiple(Tree, **{name: wrapped(getattr(Tree, name)) for name in names}):
+    with mock.patch.object(owner, name, wrapped(getattr(owner, name))):
         yield
 
 
@@ -113,7 +114,11 @@ def merging(folder, client):
     for across in (200, 500, 1000, 2000):
         path, merge, write = folder / f"{across}.zarr", [], []
         zarr.create_array(path, shape=((across - 1) * PITCH,) * 2, dtype="uint8", chunks=(1920, 1920))
-        with clocked(merge, "__init__", "write_table"), clocked(write, "write"):
+        with (
+            clocked(merge, driver, "merge_objects"),
+            clocked(merge, MergedStage, "write_table"),
+            clocked(write, MergedStage, "write"),
+        ):
             summary = cd.run(cd.Cascade([stage]), path, folder / f"out-{across}", client=client, progress=False).summary
         each[across] = sum(merge) / across**2
         figure = (

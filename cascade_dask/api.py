@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from cascade_dask import validation
 from cascade_dask.cascade import Cascade
-from cascade_dask.engine.plan import resolve
-from cascade_dask.engine.reach import require_reach
+from cascade_dask.engine.plan import make_plan
 from cascade_dask.engine.shipping import on_workers, workload_of
 from cascade_dask.engine.stages import resolve_stages
+from cascade_dask.engine.worker_access import require_worker_access
 from cascade_dask.errors import RunError, wrap_errors
 from cascade_dask.executor.launch import open_executor
 from cascade_dask.executor.options import ExecutorOptions
@@ -121,7 +121,7 @@ def plan(
     with decoded_once(open_image(image, **opening)) as opened:
         checked = as_cascade(cascade)
         memory = MemoryGrowth()
-        return forecast(resolve(checked, opened, parse_region(region, opened), SerialExecutor()), memory)
+        return forecast(make_plan(checked, opened, parse_region(region, opened), SerialExecutor()), memory)
 
 
 def calibrate(
@@ -175,8 +175,8 @@ def calibrate(
         executor = stack.enter_context(open_executor(options, workload_of(given, opened)))
         folder = Folder.of(scratch or stack.enter_context(tempfile.TemporaryDirectory()), storage_options)
         with wrap_errors("the calibration failed", RunError), on_workers(executor, given, opened):
-            require_reach(executor, folder, first_stage, box)
-            return tune(executor, resolve(given, opened, box, executor), folder, recall, shown)
+            require_worker_access(executor, folder, first_stage, box)
+            return tune(executor, make_plan(given, opened, box, executor), folder, recall, shown)
 
 
 def run_cohort(

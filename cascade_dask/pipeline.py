@@ -16,13 +16,13 @@ from cascade_dask.cascade import Cascade
 from cascade_dask.engine.block_checks import verify
 from cascade_dask.engine.driver import first_blocks, run_gate, run_last
 from cascade_dask.engine.image_check import ImageCheck
-from cascade_dask.engine.plan import Plan, resolve
+from cascade_dask.engine.plan import Plan, make_plan
 from cascade_dask.engine.probe.result import ProbeResult
-from cascade_dask.engine.reach import require_reach
 from cascade_dask.engine.settle import BlocksChanged
 from cascade_dask.engine.shipping import on_workers
 from cascade_dask.engine.stages import resolve_stages
 from cascade_dask.engine.store import RunStore
+from cascade_dask.engine.worker_access import require_worker_access
 from cascade_dask.errors import InputError, RunError, wrap_errors
 from cascade_dask.executor.base import Executor
 from cascade_dask.geometry import Box
@@ -109,7 +109,7 @@ def run_image(
     ):
         logger.info("%s the run on %s in %s", "starting" if held.is_new else "resuming", image.location, folder)
         executor = opened.reporting_to(status.note)
-        require_reach(executor, folder, first_stage, region)
+        require_worker_access(executor, folder, first_stage, region)
         store = RunStore(held, ImageCheck(executor, image, held, status), status, started, request.max_blocks)
         store.image_check.require_same()
         cascade = request.cascade
@@ -118,6 +118,7 @@ def run_image(
             from cascade_dask.calibration.in_run import calibrate_once
 
             cascade, last_stage_probe = calibrate_once(executor, store, cascade, image, region, request.recall)
+        # Calibration may have made new gates, which the workers do not have yet.
         with on_workers(executor, cascade):
             if summary := store.earlier_summary():
                 _revisit(executor, store, cascade, image, region, summary)
@@ -142,7 +143,7 @@ def _plan(
     known = dict(enumerate(store.saved_probes()))
     if not known and last_stage_probe is not None:
         known[len(cascade.stages) - 1] = last_stage_probe
-    return resolve(cascade, image, region, executor, known)
+    return make_plan(cascade, image, region, executor, known)
 
 
 def _run_until_settled(executor: Executor, store: RunStore, plan: Plan, until: int | None) -> None:

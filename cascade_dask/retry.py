@@ -1,5 +1,6 @@
 """Retries of a step of work, such as reading a block or calling a detector."""
 
+import logging
 import os
 import sysconfig
 import time
@@ -7,7 +8,9 @@ import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
-from cascade_dask.errors import CascadeError, RunError, cause
+from cascade_dask.errors import CascadeError, RunError, cause, redact
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -30,6 +33,8 @@ def retried(action: Callable[[], T], failure: Callable[[], str]) -> T:
             raise
         except (Exception, SystemExit) as error:
             if pause is None:
+                # The error is not chained, since it may hold credentials.
+                logger.debug("%s", redact(traceback.format_exc()))
                 message = f"{failure()} after {len(_PAUSES_S) + 1} tries: {cause(error)}{_users_line(error)}"
                 raise RunError(message) from None
             time.sleep(pause)

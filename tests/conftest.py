@@ -75,7 +75,7 @@ def deep_tree(monkeypatch):
     monkeypatch.setattr(tree, "LEAF_GROUPS", 3)
     monkeypatch.setattr(tree, "FAN_IN", 3)
     monkeypatch.setattr(tree, "PART_ROWS", 16)
-    monkeypatch.setattr(tree, "BORDER_RUNS", 2**10)
+    monkeypatch.setattr(tree, "BORDER_ROWS", 2**10)
     monkeypatch.setattr(files, "SAMPLE_EVERY", 4)
 
 

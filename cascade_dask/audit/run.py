@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 class _AcceptedCheck(NamedTuple):
-    """How many filled blocks the last stage ran on, and the share of their voxels that it calls foreground."""
+    """How many accepted blocks the last stage ran on, and the share of their voxels that it calls foreground."""
 
     blocks: int
     agreement: float
@@ -119,13 +119,15 @@ def _run_blocks(executor: Executor, store: RunStore, plan: Plan, coverage: Cover
     scan = StageScan(executor, last, journal, drawn, apart_from=covered, max_blocks=limit)
     table = journal.path("objects.parquet")
     missed = run_sample(scan, sample.blocks, store.claim, table, store.progress)
-    accepted = _check_accepted(executor, last, coverage.filled, count, plan.cascade.seed) if coverage.filled else None
+    accepted = (
+        _check_accepted(executor, last, coverage.accepted, count, plan.cascade.seed) if coverage.accepted else None
+    )
     return _Audit(last, coverage, sample, scan.examined, missed, table, accepted, started)
 
 
-def _check_accepted(executor: Executor, plan: StagePlan, filled: BlockSet, count: int, seed: int) -> _AcceptedCheck:
-    """Run the last stage on up to `count` of the blocks that were filled without it."""
-    blocks = np.random.default_rng(seed).choice(filled.ids(), min(count, len(filled)), replace=False)
+def _check_accepted(executor: Executor, plan: StagePlan, accepted: BlockSet, count: int, seed: int) -> _AcceptedCheck:
+    """Run the last stage on up to `count` of the blocks that were accepted without it."""
+    blocks = np.random.default_rng(seed).choice(accepted.ids(), min(count, len(accepted)), replace=False)
     digests = executor.map(digest_block, [(plan, block) for block in blocks.tolist()], plan.stage.detector.uses_gpu)
     lo, hi = plan.tiling.blocks.bounds(blocks)
     voxels = int((hi - lo).prod(axis=1).sum())

@@ -17,6 +17,7 @@ from cascade_dask.calibration.rounds import Sampled, sample_in_rounds
 from cascade_dask.calibration.selection import FittedGate, cheapest_gates
 from cascade_dask.calibration.survey import Survey
 from cascade_dask.engine.journal import Journal
+from cascade_dask.engine.layout import require_whole_objects
 from cascade_dask.engine.plan import Plan
 from cascade_dask.engine.stage_scan import StageScan
 from cascade_dask.errors import CascadeWarning, InputError
@@ -72,7 +73,8 @@ def calibrate(executor: Executor, plan: Plan, claim: Claim, recall: float, progr
 def _empty_scan(executor: Executor, plan: Plan, claim: Claim) -> StageScan:
     """A scan of the last stage, to which each round adds blocks."""
     # Its tasks report the blocks that objects reach, as they would behind a gate, whether or not there is one yet.
-    last = dataclasses.replace(plan.last, follows=not plan.last.stage.detector.finds_boxes)
+    require_whole_objects(plan.last.stage)
+    last = dataclasses.replace(plan.last, follows=plan.last.stage.object_kind.is_followed)
     return StageScan(executor, last, Journal.of(claim).last_stage(), BlockSet(last.tiling), follows=False)
 
 

@@ -6,7 +6,7 @@ from typing import TypedDict
 from cascade_dask.calibration.calibrate import calibrate, check_plan
 from cascade_dask.calibration.decision import Decision, calibrated, warn_if_dense
 from cascade_dask.cascade import Cascade
-from cascade_dask.engine.plan import resolve
+from cascade_dask.engine.plan import make_plan
 from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.store import RunStore
 from cascade_dask.executor.base import Executor
@@ -28,7 +28,7 @@ def calibrate_once(
     """The tuned cascade, and its last stage's probe result. The choice is made once, and kept for later attempts."""
     saved: _Saved | None = None if store.claim.is_new else store.folder.read_json(names.CALIBRATION)
     if saved is None:
-        plan = resolve(cascade, image, region, executor)
+        plan = make_plan(cascade, image, region, executor)
         check_plan(plan)
         store.image_check.begin()
         decision = calibrate(executor, plan, store.claim, recall, store.progress)

@@ -14,7 +14,7 @@ from cascade_dask.cascade import Stage
 from cascade_dask.detectors.screen import FILTERS, Bank, halo_of, steps_of
 from cascade_dask.engine.detect import detection_for
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.plan import Plan, resolve
+from cascade_dask.engine.plan import Plan, make_plan
 from cascade_dask.engine.pooling import Spans
 from cascade_dask.engine.scorers import loaded_scorer, view_of
 from cascade_dask.errors import RunError
@@ -92,7 +92,7 @@ class Survey:
         """The plan of `gate`, alone before the last stage."""
         plan = self.plan
         cascade = dataclasses.replace(plan.cascade, stages=[gate, plan.cascade.stages[-1]], audit=0)
-        return resolve(cascade, plan.image, plan.region, self.executor, known={1: plan.probes[-1]}).stages[0]
+        return make_plan(cascade, plan.image, plan.region, self.executor, known={1: plan.probes[-1]}).stages[0]
 
     def _score_tiles(self, function: Callable[..., Array], args: tuple[object, ...], level: int, gpu: bool) -> Array:
         tasks = [Task(function, (self.plan.last, tile, *args)) for tile in self.tiles]

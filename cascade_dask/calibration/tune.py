@@ -15,7 +15,7 @@ from cascade_dask.calibration.calibrate import calibrate, check_plan
 from cascade_dask.calibration.decision import Decision, calibrated, warn_if_dense
 from cascade_dask.calibration.rounds import sample_table
 from cascade_dask.cascade import Cascade, Stage
-from cascade_dask.engine.plan import Plan, resolve
+from cascade_dask.engine.plan import Plan, make_plan
 from cascade_dask.executor.base import Executor
 from cascade_dask.geometry import Shape
 from cascade_dask.image import Array
@@ -48,7 +48,7 @@ def tune(executor: Executor, plan: Plan, scratch: Folder, recall: float, progres
     decision = first.decision
     if first.better_block is not None:
         reblocked = _with_last(cascade, dataclasses.replace(cascade.stages[-1], block=first.better_block))
-        second_plan = resolve(reblocked, plan.image, plan.region, executor)
+        second_plan = make_plan(reblocked, plan.image, plan.region, executor)
         second = _calibrate_in_scratch(executor, second_plan, scratch, recall, progress)
         blocks_sampled = first.decision["blocks_sampled"] + second.decision["blocks_sampled"]
         if second.cost < first.cost:

@@ -12,7 +12,7 @@ from cascade_dask.calibration.decision import Decision, calibrated
 from cascade_dask.calibration.fit import FEWEST_OBJECTS
 from cascade_dask.cohort.members import Member
 from cascade_dask.cohort.own_mask import with_own_mask, without_own_mask
-from cascade_dask.engine.plan import resolve
+from cascade_dask.engine.plan import make_plan
 from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.scorers import view_of
 from cascade_dask.engine.shipping import on_workers
@@ -97,7 +97,7 @@ class ImageRuns:
         if self._claim.is_new or shares_probe:
             cascade = with_own_mask(self._request.cascade, member.mask, image)
             with on_workers(self.executor, cascade, image):
-                probe = resolve(cascade, image, parse_region(self._request.region, image), self.executor).probes[-1]
+                probe = make_plan(cascade, image, parse_region(self._request.region, image), self.executor).probes[-1]
             if shares_probe and not (probe.doubtful or probe.untried or probe.suspect_threshold):
                 logger.info("the last stage's probe on %s holds for all images of its kind", member.name)
                 self._probes[self._kind_of(image)] = probe

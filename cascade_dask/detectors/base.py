@@ -104,6 +104,8 @@ class InputSpec:
     @classmethod
     def known(cls, halo: Iterable[int]) -> InputSpec:
         """The input of a filter with this `halo` and no stride."""
+        if not isinstance(halo, Iterable):
+            raise InputError(f"the halo is {halo!r}, but needs an entry for each axis: [{halo!r}] * len(view.axes)")
         halo = tuple(halo)
         return cls(len(halo), halo, (1,) * len(halo))
 
@@ -169,6 +171,10 @@ class Filter(Scorer):
 
     input_spec: InputSpec
     function: Callable[[Array], Array]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.input_spec, InputSpec) or not callable(self.function):
+            raise InputError("a Filter takes an InputSpec and then a function")
 
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
         return (self.function(patch.voxels) for patch in patches)

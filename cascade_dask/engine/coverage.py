@@ -32,16 +32,16 @@ class Coverage:
     within: BlockSet | None
 
     @property
-    def filled(self) -> BlockSet:
+    def accepted(self) -> BlockSet:
         return self.blocks[Reason.ACCEPTED]
 
     @property
     def work(self) -> int:
         """How many blocks the detector ran on."""
-        return sum(map(len, self.blocks.values())) - len(self.filled)
+        return sum(map(len, self.blocks.values())) - len(self.accepted)
 
     def covered(self) -> BlockSet:
-        every = BlockSet(self.filled.tiling)
+        every = BlockSet(self.accepted.tiling)
         for part in self.blocks.values():
             every.add(part)
         return every

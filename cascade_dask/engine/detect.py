@@ -12,5 +12,5 @@ __all__ = ["Detection", "detection_for"]
 
 def detection_for(plan: StagePlan, scorer: Scorer, bad_output: type[Exception] = RunError) -> Detection:
     """The `Detection` that gives the stage's kind of object what it takes."""
-    detection = BoxDetection if plan.stage.kind.takes_boxes else ScoreDetection
+    detection = BoxDetection if plan.stage.object_kind.takes_boxes else ScoreDetection
     return detection(plan, scorer, bad_output)

@@ -36,8 +36,8 @@ class ScoreDetection(Detection):
             self.hints.append(Hints(faces=np.array(self._faces, np.int64)))
             self._faces = []
 
-    def filled(self, groups: Iterable[Ints]) -> Iterator[Fragments]:
-        """The filled voxels score 1."""
+    def accepted(self, groups: Iterable[Ints]) -> Iterator[Fragments]:
+        """The accepted voxels score 1."""
         for _, calls in itertools.groupby(self._calls(groups), lambda call: call.block):
             ones = [(call, np.ones(call.core.shape[-self.plan.window.ndim :], bool)) for call in calls]
             yield from self.kind.encode(self._with_intensities(ones, threshold=0), self.plan.tiling)

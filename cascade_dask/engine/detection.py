@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from cascade_dask.detectors.base import Patch, Scorer
+from cascade_dask.engine.fragment_pages import no_fragments
 from cascade_dask.engine.hints import Hints
 from cascade_dask.engine.journal import BlockDigest
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.missing_chunks import AbsentChunks
 from cascade_dask.engine.reading import BlockInput, Reader
-from cascade_dask.engine.run_pages import no_fragments
 from cascade_dask.errors import InputError, RunError
 from cascade_dask.geometry import Box, Ints
 from cascade_dask.image import Array
@@ -43,7 +43,7 @@ class Detection(ABC):
         self.plan = plan
         self.scorer = scorer
         self.bad_output = bad_output
-        self.kind = plan.stage.kind
+        self.kind = plan.stage.object_kind
         self.reader = Reader(plan)
         self.digest: BlockDigest | None = None
         self.hints: list[Hints] = []
@@ -65,9 +65,9 @@ class Detection(ABC):
                 self._keep_if_fullest(block, parts)
             yield from parts
 
-    def filled(self, groups: Iterable[Ints]) -> Iterator[Fragments]:
+    def accepted(self, groups: Iterable[Ints]) -> Iterator[Fragments]:
         """The fragments of blocks that are taken to be all foreground, without a call of the detector."""
-        raise NotImplementedError("only a detector that scores voxels can have its blocks filled")
+        raise NotImplementedError("only a detector that scores voxels can have its blocks accepted")
 
     def bounds(self, fragments: Fragments) -> tuple[Ints, Ints]:
         """The lower and upper corners of the voxels that each fragment covers."""

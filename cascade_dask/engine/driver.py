@@ -9,7 +9,7 @@ import numpy as np
 from cascade_dask.engine.block_checks import verify
 from cascade_dask.engine.coverage import Coverage
 from cascade_dask.engine.hints import shuffled
-from cascade_dask.engine.journal import FinishedStage, GateOutput, Journal
+from cascade_dask.engine.journal import FinishedStage, Journal, StageInput
 from cascade_dask.engine.layout import StagePlan, first_mask
 from cascade_dask.engine.merge.tree import MergedStage, merge_objects
 from cascade_dask.engine.plan import Plan
@@ -29,19 +29,19 @@ _DROPPED_GROUPS = 512
 """The most groups from which the blocks of objects that were dropped for their size are listed as near misses."""
 
 
-def first_blocks(plan: Plan) -> GateOutput:
+def first_blocks(plan: Plan) -> StageInput:
     """What the first stage is given: all of its blocks in the region."""
     first = plan.stages[0]
-    return GateOutput(first_mask(first), BlockSet(first.tiling), np.empty(0, np.int64))
+    return StageInput(first_mask(first), BlockSet(first.tiling), np.empty(0, np.int64))
 
 
-def run_gate(executor: Executor, store: RunStore, plan: Plan, gate: StagePlan, given: GateOutput) -> GateOutput:
+def run_gate(executor: Executor, store: RunStore, plan: Plan, gate: StagePlan, given: StageInput) -> StageInput:
     """Run a gate on the blocks that it is `given`, and flag the next stage's blocks."""
     index = gate.stage.index
-    following = plan.stages[index + 1]
+    next_stage = plan.stages[index + 1]
     journal = store.gate_journal(index)
     _announce(store, gate, given)
-    if ended := journal.read_gate_end(following.tiling, plan.last.tiling):
+    if ended := journal.read_gate_end(next_stage.tiling, plan.last.tiling):
         finished, output = ended
         verify(executor, gate, finished.digests, str(store.folder))
         store.write_mask(gate, {Reason.FLAGGED: given.flagged})
@@ -53,28 +53,31 @@ def run_gate(executor: Executor, store: RunStore, plan: Plan, gate: StagePlan, g
     scan, merged = _find_objects(executor, store, plan, index, journal, given)
     if not merged.objects and gate.stage.detector.restricts:
         _note_empty_mask(store, plan, index)
-    flagged, dropped = merged.flag(following)
+    flagged, dropped = merged.flag(next_stage)
     within = _under_masks(plan, index, merged, flagged, given.within)
-    if within is not None and not following.is_gate:
+    if within is not None and not next_stage.is_gate:
         flagged &= within
-    accepted = BlockSet.of(following.tiling, scan.hints.accepted())
-    output = GateOutput(flagged, accepted & flagged, _near_misses(dropped, scan.hints.near), within)
+    accepted = BlockSet.of(next_stage.tiling, scan.hints.accepted())
+    output = StageInput(flagged, accepted & flagged, _near_misses(dropped, scan.hints.near), within)
     store.write_mask(gate, {Reason.FLAGGED: given.flagged})
     journal.write_gate_end(_finish_stage(store, scan, merged, {}), output)
     return output
 
 
-def run_last(executor: Executor, store: RunStore, plan: Plan, given: GateOutput) -> Coverage:
-    """Run the last stage on the blocks that it is `given`, and write its table and labels."""
+def run_last(executor: Executor, store: RunStore, plan: Plan, given: StageInput) -> Coverage:
+    """Run the last stage on the blocks that it is `given`, and write its table and labels.
+
+    Its mask is written by `run_audit`, since that also marks the audited blocks.
+    """
     _announce(store, plan.last, given)
     scan, merged = _find_objects(executor, store, plan, len(plan.gates), store.journal.last_stage(), given)
     table = merged.write()
     unflagged = scan.examined - given.flagged
     blocks = {
-        Reason.FLAGGED: given.flagged - scan.filled,
+        Reason.FLAGGED: given.flagged - scan.accepted,
         Reason.FOLLOWED: unflagged - scan.sampled,
         Reason.SAMPLED: unflagged & scan.sampled,
-        Reason.ACCEPTED: scan.filled,
+        Reason.ACCEPTED: scan.accepted,
     }
     _finish_stage(store, scan, merged, blocks)
     coverage = Coverage(blocks, given.near, merged.objects, table.crowding, given.within)
@@ -83,8 +86,8 @@ def run_last(executor: Executor, store: RunStore, plan: Plan, given: GateOutput)
     return coverage
 
 
-def _announce(store: RunStore, plan: StagePlan, given: GateOutput) -> None:
-    stage = plan.stage
+def _announce(store: RunStore, stage_plan: StagePlan, given: StageInput) -> None:
+    stage = stage_plan.stage
     store.progress.start(f"stage {stage.index} (level {stage.level_index})")
     logger.info(
         "stage %d: %s at level %d, on %d blocks of %s with a halo of %s",
@@ -92,23 +95,23 @@ def _announce(store: RunStore, plan: StagePlan, given: GateOutput) -> None:
         stage.detector.kind,
         stage.level_index,
         len(given.flagged),
-        plan.tiling.blocks.cell,
-        plan.window.halo,
+        stage_plan.tiling.blocks.cell,
+        stage_plan.window.halo,
     )
 
 
 def _find_objects(
-    executor: Executor, store: RunStore, plan: Plan, index: int, journal: Journal, given: GateOutput
+    executor: Executor, store: RunStore, plan: Plan, index: int, journal: Journal, given: StageInput
 ) -> tuple[StageScan, MergedStage]:
     def scan_blocks(stage_plan: StagePlan) -> StageScan:
         is_first_gate = stage_plan.is_gate and index == 0
         if not stage_plan.is_gate:
             stage_plan = stage_plan.around(given.within)
         limit = None if is_first_gate else store.max_blocks
-        scan = StageScan(executor, stage_plan, journal, given.flagged, filled=given.filled, max_blocks=limit)
+        scan = StageScan(executor, stage_plan, journal, given.flagged, accepted=given.accepted, max_blocks=limit)
         if scan.resume() and (stage_plan.is_gate or not store.samples_are_verified):
             verify(executor, stage_plan, scan.digests, str(store.folder))
-        scan.filled -= scan.sampled
+        scan.accepted -= scan.sampled
         scan.run(store.progress)
         return scan
 
@@ -152,7 +155,7 @@ def _finish_stage(
     store: RunStore, scan: StageScan, merged: MergedStage, blocks: dict[Reason, BlockSet]
 ) -> FinishedStage:
     probed = store.probes[scan.plan.stage.index]
-    blocks_run = len(scan.examined) - len(scan.filled)
+    blocks_run = len(scan.examined) - len(scan.accepted)
     counts: StageCounts = {
         "blocks_run": blocks_run,
         "blocks_followed": len(blocks.get(Reason.FOLLOWED, ())),

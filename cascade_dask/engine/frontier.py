@@ -12,20 +12,20 @@ import numpy as np
 from cascade_dask.engine.groups import groups_per_task, running_order
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.geometry import Ints, by_value
-from cascade_dask.geometry.blocks import BlockSet
+from cascade_dask.geometry.blocks import BlockSet, Tiling
 from cascade_dask.image import Array
 
 
 class Part(NamedTuple):
     """Blocks of one group, with a bit for each.
 
-    Given `claimed`, the bits of the group's blocks that are done or handed out, this task alone may follow objects
+    Given `taken`, the bits of the group's blocks that are done or handed out, this task alone may follow objects
     into the group's other blocks.
     """
 
     group: int
     bits: int
-    claimed: int | None
+    taken: int | None
 
 
 class Visit(NamedTuple):
@@ -50,6 +50,10 @@ class BlockBatch:
 
     def __len__(self) -> int:
         return sum(part.bits.bit_count() for part in self.parts) + len(self.visits)
+
+    def taken_blocks(self, tiling: Tiling) -> BlockSet:
+        """In each group where this task may follow objects, the blocks that are done or handed out."""
+        return BlockSet(tiling, {part.group: part.taken for part in self.parts if part.taken is not None})
 
 
 @dataclass(frozen=True)
@@ -153,14 +157,14 @@ class Frontier:
         if not self.follows:
             return Part(group, bits, None)
         self._held_back[group] = 0
-        return Part(group, bits, claimed=self._handed_out[group] | self.done.bits.get(group, 0))
+        return Part(group, bits, taken=self._handed_out[group] | self.done.bits.get(group, 0))
 
     def _take_back(self, part: Part) -> int:
         """End the handing out of `part`. Gives its blocks, and those that were held back for it."""
         self.running -= part.bits.bit_count()
         if others := self._handed_out.pop(part.group) & ~part.bits:
             self._handed_out[part.group] = others
-        held_back = 0 if part.claimed is None else self._held_back.pop(part.group)
+        held_back = 0 if part.taken is None else self._held_back.pop(part.group)
         self.waiting -= held_back.bit_count()
         return part.bits | held_back
 

@@ -71,7 +71,7 @@ class ImageCheck:
             folder.write_json(_STAMP, saved | {"stamp": self.stamp.saved})
 
     def begin(self) -> None:
-        """Own the folder. A new run notes the stamp of its image."""
+        """Start to write. A new run notes the stamp of its image."""
         self.claim.begin()
         if self.claim.folder.read_json(_STAMP) is None:
             self._save(0)

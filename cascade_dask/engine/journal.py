@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cascade_dask.engine.fragment_pages import PageWriter, read_pages
 from cascade_dask.engine.frontier import Outcome
 from cascade_dask.engine.hints import Hints
 from cascade_dask.engine.read_log import ReadLog
-from cascade_dask.engine.run_pages import PageWriter, read_pages
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet, Tiling
 from cascade_dask.image import Array
@@ -74,21 +74,21 @@ class FinishedStage(NamedTuple):
     digests: list[BlockDigest]
 
 
-class GateOutput(NamedTuple):
-    """What a gate leaves the next stage: the blocks to run, those of them to fill, and the near misses, nearest first.
+class StageInput(NamedTuple):
+    """What a stage is given: the blocks to run, those of them that are accepted, and the near misses, nearest first.
 
     `within` are the last stage's blocks under the masks that the cascade begins with, if it does.
     """
 
     flagged: BlockSet
-    filled: BlockSet
+    accepted: BlockSet
     near: Ints
     within: BlockSet | None = None
 
 
-def record_name(label: str) -> str:
+def record_name(prefix: str) -> str:
     """A new record's name. It is unique to one execution, since a task can run twice, and sorts by time."""
-    return f"{label}.{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.npz"
+    return f"{prefix}.{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.npz"
 
 
 @dataclass(frozen=True)
@@ -113,10 +113,10 @@ class Journal:
     def path(self, name: str) -> str:
         return f"{self.name}/{name}"
 
-    def records(self, label: str | None) -> list[str]:
-        """The names of the records with one label, or of all of them."""
+    def records(self, prefix: str | None) -> list[str]:
+        """The names of the records with one prefix, or of all of them."""
         found = [name for name in self.folder.names(self.path("scan")) if _RECORD.fullmatch(name)]
-        return found if label is None else [name for name in found if name.startswith(f"{label}.")]
+        return found if prefix is None else [name for name in found if name.startswith(f"{prefix}.")]
 
     def all_records(self) -> list[str]:
         """The paths in the folder of the records of all parts of this journal."""
@@ -164,28 +164,28 @@ class Journal:
             with self.folder.arrays(self.path(f"scan/{record}")) as file:
                 yield from read_pages(self.folder, self.path("pages"), file, fragment_type, lo, hi)
 
-    def write_gate_end(self, finished: FinishedStage, output: GateOutput) -> None:
+    def write_gate_end(self, finished: FinishedStage, output: StageInput) -> None:
         """Mark a gate as finished."""
         arrays: dict[str, Array] = {
             "notes": _json_array(finished._asdict()),
             "flagged": output.flagged.packed(),
-            "filled": output.filled.packed(),
+            "accepted": output.accepted.packed(),
             "near": output.near,
         }
         if output.within is not None:
             arrays["within"] = output.within.packed()
         self.folder.write_arrays(self.path(_GATE_END), arrays, durable=True)
 
-    def read_gate_end(self, following: Tiling, last: Tiling) -> tuple[FinishedStage, GateOutput] | None:
+    def read_gate_end(self, next_stage: Tiling, last: Tiling) -> tuple[FinishedStage, StageInput] | None:
         """What a gate left, if it has finished. The tilings are those of the next stage and of the last."""
         if _GATE_END not in self.folder.names(self.name):
             return None
         with self.folder.arrays(self.path(_GATE_END)) as file:
             notes = json.loads(file["notes"].item())
             finished = FinishedStage(notes["counts"], [BlockDigest(*digest) for digest in notes["digests"]])
-            flagged, filled = (BlockSet.unpacked(following, file[key]) for key in ("flagged", "filled"))
+            flagged, accepted = (BlockSet.unpacked(next_stage, file[key]) for key in ("flagged", "accepted"))
             within = BlockSet.unpacked(last, file["within"]) if "within" in file else None
-            return finished, GateOutput(flagged, filled, file["near"], within)
+            return finished, StageInput(flagged, accepted, file["near"], within)
 
 
 def _json_array(value: dict[str, Any]) -> Array:

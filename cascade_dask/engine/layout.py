@@ -104,41 +104,53 @@ def lay_out(
     """
     plans: list[StagePlan] = []
     by_chunk = cascade.rule == "chunk"
-    following: StagePlan | None = None
+    next_stage: StagePlan | None = None
     for stage, input_spec in zip(reversed(stages), reversed(input_specs), strict=True):
         window = ReadWindow.of(input_spec, len(image.axes))
         with in_stage(stage.index):
-            block = choose_block(cascade, stage, window, None if following is None else following.tiling.blocks.cell)
-        area = _area(stage, region, following)
-        is_last = following is None
+            block = choose_block(cascade, stage, window, None if next_stage is None else next_stage.tiling.blocks.cell)
+        area = _area(stage, region, next_stage)
+        is_last = next_stage is None
         skips_blocks = stage.index > 0 or area is not None
-        is_last_gate = following is not None and not following.is_gate
+        if is_last and skips_blocks and not by_chunk:
+            require_whole_objects(stage)
+        is_last_gate = next_stage is not None and not next_stage.is_gate
         needs_hints = is_last_gate and (cascade.audit_share > 0 or stage.accept is not None)
-        following = StagePlan(
+        next_stage = StagePlan(
             stage,
             window,
             Tiling(Grid(stage.level.shape, block), blocks_per_group(stage, block)),
             area,
             is_gate=not is_last,
             by_chunk=by_chunk,
-            follows=is_last and skips_blocks and not by_chunk and not stage.detector.finds_boxes,
-            watched_stage=following if needs_hints else None,
+            follows=is_last and skips_blocks and not by_chunk and stage.object_kind.is_followed,
+            watched_stage=next_stage if needs_hints else None,
             compares_faces=stage.index in compared,
             masks=tuple(_moved(stages[index], stage.level) for index in cascade.restricting if is_last),
         )
-        plans.insert(0, following)
+        plans.insert(0, next_stage)
     return plans
 
 
-def _area(stage: ResolvedStage, region: Box | None, following: StagePlan | None) -> Box | None:
+def require_whole_objects(stage: ResolvedStage) -> None:
+    """Refuse to skip blocks of a last stage whose objects could then be cut."""
+    if stage.object_kind.could_be_cut:
+        raise InputError(
+            f"stage {stage.index}: {type(stage.object_kind).__name__} joins fragments but is not followed, so a "
+            "skipped block could cut its objects. Run it with no gate, mask, region or recall, or derive it from "
+            "ComponentKind."
+        )
+
+
+def _area(stage: ResolvedStage, region: Box | None, next_stage: StagePlan | None) -> Box | None:
     """The box of the stage's level that bears on `region`."""
     if region is None:
         return None
-    if following is None:
+    if next_stage is None:
         area = map_box(region, stage.image.levels[0], stage.level)
     else:
-        wanted = following.region_blocks.scale(following.tiling.blocks.cell)
-        area = map_box(wanted, following.stage.level, stage.level).grow(stage.margin)
+        wanted = next_stage.region_blocks.scale(next_stage.tiling.blocks.cell)
+        area = map_box(wanted, next_stage.stage.level, stage.level).grow(stage.margin)
     return area.intersect(Box.of(stage.level.shape))
 
 

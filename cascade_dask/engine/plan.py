@@ -65,7 +65,7 @@ class Plan:
         return [text for index, probed in enumerate(self.probes) for text in probed.warnings(index)]
 
 
-def resolve(
+def make_plan(
     cascade: Cascade,
     image: Image,
     region: Box | None,

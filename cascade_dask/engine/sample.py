@@ -66,11 +66,11 @@ def _run_round(scan: StageScan, sample: BlockSet, number: int, progress: Progres
     for ring_number in itertools.count():
         if not ring or len(scan.examined) + len(ring) > most_blocks:
             return
-        label = f"round{number}-{ring_number}"
+        prefix = f"round{number}-{ring_number}"
         scan.frontier.add(ring)
-        has_earlier_work = scan.resume(label)
+        has_earlier_work = scan.resume(prefix)
         if has_earlier_work and ring_number == 0:
             verify(scan.executor, scan.plan, scan.digests, str(scan.journal.folder))
-        scan.run(progress, label)
+        scan.run(progress, prefix)
         ring = scan.frontier.beyond - scan.examined
         scan.frontier.beyond = BlockSet(scan.plan.tiling)

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from cascade_dask.engine.detect import Detection, detection_for
+from cascade_dask.engine.fragment_pages import PageWriter
 from cascade_dask.engine.frontier import BlockBatch, Outcome, Visit
 from cascade_dask.engine.hints import Hints
 from cascade_dask.engine.journal import Journal, ScanResult, record_name
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.read_log import ReadLog
-from cascade_dask.engine.run_pages import PageWriter
 from cascade_dask.engine.scorers import loaded_scorer
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet
@@ -24,45 +24,29 @@ _VISITED_VOXELS = 2**21
 """Visited blocks are labelled so many voxels at a time, which fits a worker whatever their foreground."""
 
 
-def scan(
+def scan_batch(
     plan: StagePlan,
     journal: Journal,
     batch: BlockBatch,
-    filled: BlockSet,
-    label: str,
+    accepted: BlockSet,
+    prefix: str,
     budget_s: float,
     clock: float,
 ) -> ScanResult:
     """Run a batch, and follow its objects within its groups for about `budget_s`. The driver gets what is left.
 
-    Those of the blocks that are in `filled` become foreground. `label` begins the record's name, and `clock` is how
+    Those of the blocks that are `accepted` become foreground. `prefix` begins the record's name, and `clock` is how
     long the stage has run.
     """
-    tiling = plan.tiling
-    claimed = BlockSet(tiling, {part.group: part.claimed for part in batch.parts if part.claimed is not None})
-    blocks = BlockSet(tiling, {part.group: part.bits for part in batch.parts})
-    ran = BlockSet(tiling)
     reached = _Reached(plan, batch.by_seeds)
     pages = PageWriter(journal.folder, journal.path("pages"), plan)
     with loaded_scorer(plan.stage) as scorer:
         started = time.perf_counter()
         detection = detection_for(plan, scorer)
-        while blocks:
-            for fragments in pages.record(_detected(detection, blocks, filled)):
-                if plan.follows:
-                    reached.add(fragments.start, fragments["stop"])
-            ran.add(blocks)
-            blocks = reached.blocks.only(claimed.bits) - claimed - ran
-            if time.perf_counter() - started > budget_s:
-                break
-        visits_at_once = max(_VISITED_VOXELS // math.prod(tiling.blocks.cell), 1)
-        for first in range(0, len(batch.visits), visits_at_once):
-            visits = batch.visits[first : first + visits_at_once]
-            new_blocks = np.array([visit.block for visit in visits if visit.record is None], np.int64)
-            new_runs = list(pages.record(detection.parts([new_blocks] if len(new_blocks) else [])))
-            ran.add(BlockSet.of(tiling, new_blocks))
-            reached.add(*_connected_to_seeds(plan, journal, visits, new_runs))
-    outcome = Outcome(record_name(label), ran, reached.blocks - ran - claimed, np.concatenate(reached.seeds))
+        ran = _run_and_follow(detection, batch, accepted, pages, reached, deadline=started + budget_s)
+        ran.add(_visit(detection, journal, batch.visits, pages, reached))
+    left = reached.blocks - ran - batch.taken_blocks(plan.tiling)
+    outcome = Outcome(record_name(prefix), ran, left, np.concatenate(reached.seeds))
     seconds = time.perf_counter() - started
     result = ScanResult(outcome, pages.sizes(), Hints.join(detection.hints), detection.digest, seconds, clock + seconds)
     if ran:
@@ -70,8 +54,43 @@ def scan(
     return result
 
 
-def _detected(detection: Detection, blocks: BlockSet, filled: BlockSet) -> Iterator[Fragments]:
-    for some, find in ((blocks - filled, detection.parts), (blocks & filled, detection.filled)):
+def _run_and_follow(
+    detection: Detection, batch: BlockBatch, accepted: BlockSet, pages: PageWriter, reached: _Reached, deadline: float
+) -> BlockSet:
+    """Run the batch's blocks, then those that their objects reach in the groups where this task may follow them."""
+    tiling = detection.plan.tiling
+    taken = batch.taken_blocks(tiling)
+    blocks = BlockSet(tiling, {part.group: part.bits for part in batch.parts})
+    ran = BlockSet(tiling)
+    while blocks:
+        for fragments in pages.record(_detected(detection, blocks, accepted)):
+            if detection.plan.follows:
+                reached.add(fragments.start, fragments["stop"])
+        ran.add(blocks)
+        if time.perf_counter() > deadline:
+            break
+        blocks = reached.blocks.only(taken.bits) - taken - ran
+    return ran
+
+
+def _visit(
+    detection: Detection, journal: Journal, visits: list[Visit], pages: PageWriter, reached: _Reached
+) -> BlockSet:
+    """Follow only what touches each visit's seeds. Gives the blocks that had not run before."""
+    plan = detection.plan
+    ran = BlockSet(plan.tiling)
+    at_once = max(_VISITED_VOXELS // math.prod(plan.tiling.blocks.cell), 1)
+    for first in range(0, len(visits), at_once):
+        some = visits[first : first + at_once]
+        new_blocks = np.array([visit.block for visit in some if visit.record is None], np.int64)
+        new_runs = list(pages.record(detection.parts([new_blocks] if len(new_blocks) else [])))
+        ran.add(BlockSet.of(plan.tiling, new_blocks))
+        reached.add(*_connected_to_seeds(plan, journal, some, new_runs))
+    return ran
+
+
+def _detected(detection: Detection, blocks: BlockSet, accepted: BlockSet) -> Iterator[Fragments]:
+    for some, find in ((blocks - accepted, detection.parts), (blocks & accepted, detection.accepted)):
         if some:
             yield from find(blocks.tiling.ids(group, bits) for group, bits in some.bits.items())
 
@@ -115,7 +134,9 @@ def _connected_to_seeds(
     """
     blocks = [visit.block for visit in visits]
     records = {visit.record for visit in visits if visit.record}
-    pages = journal.read_fragments(plan.stage.kind.fragment_type, records, *plan.tiling.blocks.bounds(np.array(blocks)))
+    pages = journal.read_fragments(
+        plan.stage.object_kind.fragment_type, records, *plan.tiling.blocks.bounds(np.array(blocks))
+    )
     runs = [*new_runs, *(page.take(np.isin(plan.blocks_of(page.start), blocks)) for page in pages)]
     seed_start, seed_stop = np.concatenate([visit.seeds for visit in visits]).T
     start, first = np.unique(np.concatenate([*(part.start for part in runs), seed_start]), return_index=True)

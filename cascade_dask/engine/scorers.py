@@ -13,7 +13,7 @@ from typing import Any
 from cascade_dask.detectors import Detector
 from cascade_dask.detectors.base import Scorer, View
 from cascade_dask.engine.stages import ResolvedStage
-from cascade_dask.errors import in_stage, wrap_errors
+from cascade_dask.errors import InputError, in_stage, wrap_errors
 from cascade_dask.executor.devices import torch_devices
 from cascade_dask.image import Image
 from cascade_dask.image.opening import open_marked
@@ -48,6 +48,11 @@ class Scorers:
                     del self._loaded[next(iter(self._loaded))]
                 with wrap_errors(f"the {detector.kind} detector cannot be loaded"):
                     scorer = detector.load(view, device)
+                if not isinstance(scorer, Scorer):
+                    raise InputError(
+                        f"the {detector.kind} detector's load returned a {type(scorer).__name__}, but must return a "
+                        "Scorer, such as Filter(InputSpec.known(halo), function)"
+                    )
                 object.__setattr__(scorer, "notes", view.notes)
                 self._loaded[key] = scorer
             self._in_use[device] += 1

@@ -26,14 +26,16 @@ class BlocksChanged(Exception):
     """A stage needs other blocks than were planned. What all stages have done is void, and the run starts again."""
 
 
-def scan_until_settled(store: RunStore, plan: Plan, index: int, scan: Callable[[StagePlan], StageScan]) -> StageScan:
-    """The scan of stage `index` whose halo holds. `scan` runs a plan's blocks, or resumes them.
+def scan_until_settled(
+    store: RunStore, plan: Plan, index: int, run_blocks: Callable[[StagePlan], StageScan]
+) -> StageScan:
+    """The scan of stage `index` whose halo holds. `run_blocks` runs a plan's blocks, or resumes them.
 
     Each further round has a longer halo, and past a limit the stage runs as one block or is refused.
     """
     stage_plan = plan.stages[index]
     while True:
-        scanned = scan(stage_plan)
+        scanned = run_blocks(stage_plan)
         store.probes[index] = _retested(store.probes[index], scanned)
         settled_plan = plan.with_probes(store.probes)
         store.warn(settled_plan.warnings())
@@ -86,5 +88,5 @@ def _around(plan: StagePlan, block: int) -> Ints:
 
 def _ran(scanned: StageScan, pairs: Ints) -> Ints:
     """The pairs on both of whose blocks the detector has run."""
-    ran = (scanned.examined - scanned.filled).holds(pairs.ravel())
+    ran = (scanned.examined - scanned.accepted).holds(pairs.ravel())
     return np.asarray(pairs[ran.reshape(-1, 2).all(axis=1)])

@@ -14,7 +14,7 @@ from cascade_dask.engine.frontier import BlockBatch, Frontier
 from cascade_dask.engine.hints import Hints
 from cascade_dask.engine.journal import BlockDigest, Journal, ScanResult
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.scan_task import scan
+from cascade_dask.engine.scan_task import scan_batch
 from cascade_dask.engine.task_size import TaskSizer
 from cascade_dask.errors import RunError
 from cascade_dask.executor.base import Executor, Task
@@ -34,7 +34,7 @@ _MAIN = "main"
 class GroupForeground:
     """How much foreground a group of blocks has, and the records that hold it."""
 
-    runs: int = 0
+    fragments: int = 0
     blocks: int = 0
     records: list[str] = field(default_factory=list)
 
@@ -46,7 +46,7 @@ class StageScan:
     Unless it `follows`, the blocks that objects reach are only noted.
 
     Attributes:
-        filled: The flagged blocks that become foreground without a call of the detector.
+        accepted: The flagged blocks that become foreground without a call of the detector.
         apart_from: For an audit, whose sample is `flagged`: the blocks that the run has examined.
         found: The foreground so far, by group.
         sampled: The blocks that calibration left in this journal.
@@ -62,7 +62,7 @@ class StageScan:
         journal: Journal,
         flagged: BlockSet,
         *,
-        filled: BlockSet | None = None,
+        accepted: BlockSet | None = None,
         apart_from: BlockSet | None = None,
         max_blocks: int | None = None,
         follows: bool = True,
@@ -71,7 +71,7 @@ class StageScan:
         self.plan = plan
         self.journal = journal
         self.max_blocks = max_blocks
-        self.filled = BlockSet(plan.tiling) if filled is None else filled
+        self.accepted = BlockSet(plan.tiling) if accepted is None else accepted
         self.apart_from = BlockSet(plan.tiling) if apart_from is None else apart_from
         self.frontier = Frontier(plan, flagged, plan.follows and follows, apart_from)
         self.found: dict[int, GroupForeground] = defaultdict(GroupForeground)
@@ -104,9 +104,9 @@ class StageScan:
     def most_foreground(self) -> BlockDigest | None:
         return min(self.digests, key=_by_foreground, default=None)
 
-    def resume(self, label: str | None = None) -> bool:
-        """Take in the journal's records, or those with one label. The result says whether there were any."""
-        records = self.journal.records(label)
+    def resume(self, prefix: str | None = None) -> bool:
+        """Take in the journal's records, or those with one prefix. The result says whether there were any."""
+        records = self.journal.records(prefix)
         calls = [
             (self.plan, self.journal, records[first : first + _RECORDS_PER_TASK])
             for first in range(0, len(records), _RECORDS_PER_TASK)
@@ -122,8 +122,8 @@ class StageScan:
                 self.sampled.add(result.outcome.ran)
         return bool(records)
 
-    def run(self, progress: Progress, label: str = _MAIN) -> None:
-        """Run blocks until none is left. The names of their records begin with `label`."""
+    def run(self, progress: Progress, prefix: str = _MAIN) -> None:
+        """Run blocks until none is left. The names of their records begin with `prefix`."""
         running: dict[int, BlockBatch] = {}
 
         def next_task() -> Task | None:
@@ -133,9 +133,9 @@ class StageScan:
             batch = self.frontier.take(self._sizer.blocks(seconds, slots, self.frontier.waiting))
             if batch is None:
                 return None
-            filled = self.filled.only(part.group for part in batch.parts)
-            args = (self.plan, self.journal, batch, filled, label, seconds, self.seconds)
-            task = Task(scan, args, functools.partial(_describe, self.plan, batch))
+            accepted = self.accepted.only(part.group for part in batch.parts)
+            args = (self.plan, self.journal, batch, accepted, prefix, seconds, self.seconds)
+            task = Task(scan_batch, args, functools.partial(_describe, self.plan, batch))
             running[id(task)] = batch
             return task
 
@@ -147,7 +147,7 @@ class StageScan:
             progress.update(self.frontier.finished, self.frontier.total)
 
     def _check_limit(self) -> None:
-        if self.max_blocks is not None and (needed := self.frontier.total - len(self.filled)) > self.max_blocks:
+        if self.max_blocks is not None and (needed := self.frontier.total - len(self.accepted)) > self.max_blocks:
             raise RunError(
                 f"stage {self.plan.stage.index} needs at least {needed:,} blocks, and max_blocks (--max-blocks) is "
                 f"{self.max_blocks:,}. Check the thresholds, or raise the limit and run again to resume."
@@ -156,9 +156,9 @@ class StageScan:
     def _add(self, result: ScanResult, batch: BlockBatch | None) -> None:
         self.frontier.finish(result.outcome, batch)
         self.detector_seconds += result.seconds
-        for group, runs, blocks in result.sizes.tolist():
+        for group, fragments, blocks in result.sizes.tolist():
             found = self.found[group]
-            found.runs += runs
+            found.fragments += fragments
             found.blocks += blocks
             found.records.append(result.outcome.record)
         self._hints.append(result.hints)

@@ -69,7 +69,7 @@ class ResolvedStage:
         return self.image.source(self.level_index, self.downsample, self.step)
 
     @property
-    def kind(self) -> ObjectKind[Any, Any]:
+    def object_kind(self) -> ObjectKind[Any, Any]:
         """The kind of object that the stage makes.
 
         It is made on each use, so that a user's own class reaches the workers with the detector and not in each task.
@@ -96,7 +96,7 @@ def resolve_stages(cascade: Cascade, image: Image) -> list[ResolvedStage]:
     for index, settings in enumerate(cascade.stages):
         with in_stage(index):
             stage = _resolve(index, settings, image, joined, connectivity)
-            check_measures(stage.kind.measures)
+            check_measures(stage.object_kind.measures)
             if stages and stages[-1].detector.reads_voxels and _coarseness(stage) > _coarseness(stages[-1]):
                 raise InputError(
                     f"level {settings.level!r} is coarser than the stage before it, at level "

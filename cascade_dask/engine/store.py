@@ -64,7 +64,7 @@ class RunStore:
                 warnings.warn(text, CascadeWarning, stacklevel=3)
 
     def begin(self, plan: Plan) -> None:
-        """Own the folder. Nothing is written or replaced before this."""
+        """Start to write. Until now the folder was only locked, and an earlier run in it was left as it was."""
         self.probes = list(plan.probes)
         self.warn(plan.warnings())
         self.image_check.begin()
@@ -90,14 +90,14 @@ class RunStore:
         self.stages.clear()
         self.save_probes()
 
-    def write_mask(self, plan: StagePlan, blocks: Mapping[Reason, BlockSet]) -> None:
-        write_mask(self.folder, plan.image, plan.stage.index, plan.stage.level, blocks)
+    def write_mask(self, stage_plan: StagePlan, blocks: Mapping[Reason, BlockSet]) -> None:
+        write_mask(self.folder, stage_plan.image, stage_plan.stage.index, stage_plan.stage.level, blocks)
 
-    def stop_before(self, plan: StagePlan, flagged: BlockSet) -> None:
+    def stop_before(self, stage_plan: StagePlan, flagged: BlockSet) -> None:
         """End before a stage, with its mask written."""
-        index = plan.stage.index
-        self.write_mask(plan, {Reason.FLAGGED: flagged})
-        counts = {"blocks_flagged": len(flagged), "blocks_total": plan.tiling.blocks.count}
+        index = stage_plan.stage.index
+        self.write_mask(stage_plan, {Reason.FLAGGED: flagged})
+        counts = {"blocks_flagged": len(flagged), "blocks_total": stage_plan.tiling.blocks.count}
         self.folder.write_json(names.STOP, {"stage": index, "mask": names.mask(index), **counts})
         self.progress.start(f"before stage {index}, as until (--until) asked")
 

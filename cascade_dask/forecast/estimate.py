@@ -28,18 +28,18 @@ def forecast(plan: Plan, memory: MemoryGrowth) -> Forecast:
     stages = []
     expected_blocks = float(plan.stages[0].region_blocks.size)
     to_try = _random_blocks(plan.stages[0], random)
-    for gate, following in itertools.pairwise(plan.stages):
-        timing = time_blocks(gate, following, to_try, decoding)
+    for gate, next_stage in itertools.pairwise(plan.stages):
+        timing = time_blocks(gate, next_stage, to_try, decoding)
         stages.append(_stage_forecast(gate, timing, to_try, expected_blocks, decoding))
         if timing.flagged:
             flagged_in_all = expected_blocks * len(timing.flagged) / timing.blocks_tried
-            expected_blocks = min(flagged_in_all, following.region_blocks.size)
+            expected_blocks = min(flagged_in_all, next_stage.region_blocks.size)
             to_try = random.permutation(timing.flagged.ids())
         else:
             if expected_blocks:
                 notes.append(f"stage {gate.stage.index} flagged nothing in the {timing.blocks_tried} block(s) tried.")
             expected_blocks = 0.0
-            to_try = _random_blocks(following, random)[:1]
+            to_try = _random_blocks(next_stage, random)[:1]
     timing = time_blocks(plan.last, None, to_try, decoding)
     with_audit = expected_blocks * (1 + plan.cascade.audit_share)
     stages.append(_stage_forecast(plan.last, timing, to_try, with_audit, decoding))

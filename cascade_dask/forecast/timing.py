@@ -42,9 +42,9 @@ class Timing(NamedTuple):
     flagged: BlockSet | None
 
 
-def time_blocks(plan: StagePlan, following: StagePlan | None, blocks: Ints, decoding: Decoding) -> Timing:
-    """Run as many of `blocks` as a moment allows, and at least two if there are. `following` is the next stage."""
-    flagged = None if following is None else BlockSet(following.tiling)
+def time_blocks(plan: StagePlan, next_stage: StagePlan | None, blocks: Ints, decoding: Decoding) -> Timing:
+    """Run as many of `blocks` as a moment allows, and at least two if there are."""
+    flagged = None if next_stage is None else BlockSet(next_stage.tiling)
     times = []
     with loaded_scorer(plan.stage) as scorer:
         detection = detection_for(plan, scorer, InputError)
@@ -52,8 +52,8 @@ def time_blocks(plan: StagePlan, following: StagePlan | None, blocks: Ints, deco
         for block in blocks[:MOST_BLOCKS_TRIED]:
             block_seconds, found = decoding.timed(functools.partial(detection.fragments, [block[None]]))
             times.append(block_seconds)
-            if following is not None and flagged is not None:
-                flagged.add(plan.footprint(*detection.bounds(found), following))
+            if next_stage is not None and flagged is not None:
+                flagged.add(plan.footprint(*detection.bounds(found), next_stage))
             if len(times) > 1 and time.perf_counter() - started > _SINGLE_BLOCKS_SECONDS:
                 break
         # The first call warms caches and the device.

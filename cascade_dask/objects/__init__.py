@@ -11,7 +11,7 @@ from cascade_dask.objects.kinds.components import ComponentKind
 from cascade_dask.objects.measures import ANY, MAX, MEASURES, MIN, SUM, Measure
 from cascade_dask.objects.pieces import Pieces
 from cascade_dask.objects.raster import Raster, components
-from cascade_dask.objects.runs import Foreground, Runs, paint
+from cascade_dask.objects.runs import Foreground, Runs, paint, voxel_fragments
 
 __all__ = [
     "ANY",
@@ -31,4 +31,5 @@ __all__ = [
     "Runs",
     "components",
     "paint",
+    "voxel_fragments",
 ]

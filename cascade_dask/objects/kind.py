@@ -9,17 +9,19 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
-from cascade_dask.geometry import Box, Grid, Ints
+from cascade_dask.geometry import Box, Grid, Ints, by_value
 from cascade_dask.geometry.blocks import Tiling
 from cascade_dask.image import Array
 from cascade_dask.objects.columns import Fragments
-from cascade_dask.objects.measures import MEASURES, Measure
+from cascade_dask.objects.measures import INTENSITY, MEASURES, SCORE, Measure, empty_columns
 from cascade_dask.objects.pieces import Pieces
 from cascade_dask.objects.raster import Raster
+
+_NO_PAIRS = (np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 class BlockScores(NamedTuple):
@@ -41,6 +43,13 @@ class BlockScores(NamedTuple):
     scores: Array
     threshold: float
     intensities: Array | None
+
+    @property
+    def values(self) -> dict[str, Array]:
+        """The scores and any intensities, by the names that measures give as their source."""
+        if self.intensities is None:
+            return {SCORE: self.scores}
+        return {SCORE: self.scores, INTENSITY: self.intensities}
 
 
 class BlockBoxes(NamedTuple):
@@ -99,6 +108,7 @@ Rows = TypeVar("Rows", bound=Fragments)
 class ObjectKind(ABC, Generic[Output, Rows]):
     """A way to make objects from a detector's output. A detector chooses one by its `object_kind`.
 
+    By default each fragment is a whole object of one voxel, and a kind need only define `encode`.
     `touching`, `links`, `bounds` and `paint` are given fragments without their measures.
 
     Parameters
@@ -119,7 +129,8 @@ class ObjectKind(ABC, Generic[Output, Rows]):
     is_followed: ClassVar[bool] = False
     """Whether a block sees only its own part of an object, which is then followed into the blocks that it touches.
 
-    The fragments must then be `Runs`. Otherwise every block that an object meets reports all of it.
+    The fragments must then be `Runs`. A kind that joins the fragments of different blocks without being followed can
+    be the last stage only where no block is skipped.
     """
     needs_whole_groups: ClassVar[bool] = True
     """Whether one task must merge all the fragments of a group of blocks, however crowded it is."""
@@ -128,43 +139,56 @@ class ObjectKind(ABC, Generic[Output, Rows]):
 
     @property
     def measures(self) -> Sequence[Measure]:
-        """What is measured on each object. One of the measures must be called "score"."""
+        """What is measured on each object. It must include `MEASURES`."""
         return MEASURES
+
+    @property
+    def could_be_cut(self) -> bool:
+        """Whether an object would lose the fragments that lie in a skipped block."""
+        return not (self.is_followed or self.takes_boxes) and type(self).touching is not ObjectKind.touching
 
     @abstractmethod
     def encode(self, outputs: Iterable[Output], tiling: Tiling) -> list[Rows]:
         """The fragments of one block, in any number of parts. There is one output for each call of the detector."""
 
-    @abstractmethod
     def empty(self, channels: int) -> Rows:
         """No fragments, with the columns that they have where so many `channels` are measured."""
+        columns = {"start": np.empty(0, np.int64), **empty_columns(self.measures, channels)}
+        return cast(Rows, self.fragment_type(columns))
 
-    @abstractmethod
     def pieces(self, fragments: Rows, tiling: Tiling, groups: Ints) -> Pieces:
         """What each fragment adds to its object. `fragments` are those of `groups`, in the order of `start`."""
+        lo, hi = self.bounds(fragments, tiling)
+        measured = {measure.name: fragments[measure.name] for measure in self.measures if measure.name in fragments}
+        return Pieces.of_boxes(fragments.start, lo, hi, (hi - lo).prod(axis=1), measured)
 
-    @abstractmethod
     def bounds(self, fragments: Rows, tiling: Tiling) -> tuple[Ints, Ints]:
         """The lower and upper corners of the voxels that each fragment covers, which lie in one group."""
+        return self.raster.bounds(fragments.start, fragments.start + 1)
 
-    @abstractmethod
     def reached(self, fragments: Rows, cells: Grid) -> tuple[Ints, Ints]:
         """Every pair of a fragment's row and the id of a cell in which its object may have another fragment.
 
         Each fragment lies in one of the `cells`, and may reach only the cells around that one.
         """
+        return _NO_PAIRS
 
-    @abstractmethod
     def touching(self, fragments: Rows) -> tuple[Ints, Ints]:
         """The pairs of rows that belong to one object. `fragments` are in the order of `start`."""
+        return _NO_PAIRS
 
     def links(self, fragments: Rows) -> tuple[Ints, Ints]:
         """Any pairs of rows that connect the same fragments as `touching` does, if some are quicker to find."""
         return self.touching(fragments)
 
-    @abstractmethod
     def paint(self, fragments: Rows, ids: Ints, labels: LabelImage) -> Iterator[tuple[int, Chunks]]:
-        """The id of each shard that holds fragments, and its chunks with their objects' `ids` painted in."""
+        """The id of each shard that holds fragments, and its chunks with their objects' `ids` painted in.
+
+        By default, each fragment is a run of its `amounts` of voxels.
+        """
+        points, lengths = self.raster.points(fragments.start), fragments.amounts
+        for shard, rows in by_value(labels.shards.ids(points // labels.shards.cell)):
+            yield shard, labels.painted(points[rows], lengths[rows], ids[rows])
 
     def divide(self, objects: Pieces, start: Ints, stop: Ints, scores: Array) -> tuple[Ints, Ints]:
         """Where whole objects are cut into parts, each of which becomes an object. By default, nowhere.

@@ -39,7 +39,7 @@ class Measure(NamedTuple):
     is_mean : bool, default False
         Whether the result is divided by the object's number of voxels.
     transform : callable, optional
-        Applied to an array of the values before they are folded, element by element.
+        Applied to an array of the values, in `dtype`, before they are folded, element by element.
     dtype : dtype, default float64
         The type in which values are folded. `ANY` always gives booleans.
     """
@@ -56,7 +56,8 @@ class Measure(NamedTuple):
         return bool if self.fold is ANY else self.dtype
 
     def transformed(self, values: Array) -> Array:
-        return values if self.transform is None else self.transform(values)
+        # Cast first, since the square of a 16-bit intensity does not fit 16 bits.
+        return values if self.transform is None else self.transform(values.astype(self.dtype))
 
 
 MEASURES = (
@@ -75,8 +76,9 @@ _TAKEN_NAMES = re.compile(
 def check_measures(measures: Sequence[Measure]) -> None:
     """Refuse measures whose columns would clash, or whose values would depend on the blocks."""
     names = [measure.name for measure in measures]
-    if SCORE not in names:
-        raise InputError(f"the measures are {names}, but one must be called {SCORE!r}. Add yours to MEASURES.")
+    for built_in in MEASURES:
+        if built_in.name not in names:
+            raise InputError(f"the measures are {names}, but one must be {built_in.name!r}. Add yours to MEASURES.")
     for measure in measures:
         if names.count(measure.name) > 1 or _TAKEN_NAMES.fullmatch(measure.name):
             raise InputError(
@@ -85,6 +87,8 @@ def check_measures(measures: Sequence[Measure]) -> None:
             )
         if measure.fold not in (SUM, MIN, MAX, ANY):
             raise InputError(f"the fold of {measure.name!r} is {measure.fold!r}, but must be SUM, MIN, MAX or ANY")
+        if measure.is_mean and measure.fold is not SUM:
+            raise InputError(f"{measure.name!r} is a mean, so its fold must be SUM")
 
 
 def with_sources(measures: Iterable[Measure], sources: Collection[str]) -> list[Measure]:
@@ -94,17 +98,11 @@ def with_sources(measures: Iterable[Measure], sources: Collection[str]) -> list[
 
 def measure_spans(measures: Iterable[Measure], values: Mapping[str, Array], firsts: Ints) -> dict[str, Array]:
     """Each measure's column for consecutive spans of voxels, which begin at the rows `firsts` of `values`."""
-    taken = with_sources(measures, values)
-    for measure in taken:
-        if measure.source not in values:
-            raise InputError(
-                f"the source of {measure.name!r} is {measure.source!r}, but the foreground's values are {list(values)}"
-            )
     return {
         measure.name: measure.fold.reduceat(
             measure.transformed(values[measure.source]), firsts, dtype=measure.column_dtype
         )
-        for measure in taken
+        for measure in with_sources(measures, values)
     }
 
 

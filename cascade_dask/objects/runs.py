@@ -128,6 +128,14 @@ def encode(
     return parts
 
 
+def voxel_fragments(foreground: Foreground, corner: Shape, raster: Raster, measures: Sequence[Measure]) -> Fragments:
+    """A fragment for each foreground voxel of a block whose first voxel is at `corner`."""
+    mask = foreground.mask
+    start = np.argwhere(mask) @ raster.strides[-mask.ndim :] + int(raster.keys(np.array(corner)))
+    values = {name: array[..., mask].T for name, array in foreground.values.items()}
+    return Fragments({"start": start, **measure_spans(measures, values, np.arange(len(start)))})
+
+
 def measured_runs(
     start: Ints, lengths: Ints, values: Mapping[str, Array], labels: Array | None, measures: Sequence[Measure]
 ) -> Runs:

@@ -16,7 +16,8 @@ from helpers import blobs, cli, reference, state, wait_for, write_ome
 from scenes import marked, scene
 
 import cascade_dask as cd
-from cascade_dask.cohort.listing import Entry, named_images
+from cascade_dask.cohort.list_table import ListedImage
+from cascade_dask.cohort.listing import named_images
 from cascade_dask.detectors import Intensity
 from cascade_dask.detectors.base import Detector, Filter, InputSpec
 from cascade_dask.errors import InputError, RunError
@@ -159,7 +160,7 @@ def test_names(tmp_path):
     (tmp_path / "my, slide.svs").touch()
     for text in ("my, slide.svs\n\n", 'Name,File Path\r\n"my, slide","my, slide.svs"\r\n'):
         (tmp_path / "list.csv").write_text(text)
-        assert named_images(tmp_path / "list.csv") == {"my, slide": Entry(str(tmp_path / "my, slide.svs"), {})}
+        assert named_images(tmp_path / "list.csv") == {"my, slide": ListedImage(str(tmp_path / "my, slide.svs"), {})}
     (tmp_path / "list.csv").write_text("id,where\n1,a.svs\n")
     with pytest.raises(InputError, match='column headed "image"'):
         named_images(tmp_path / "list.csv")

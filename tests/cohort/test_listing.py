@@ -8,7 +8,8 @@ import pytest
 from helpers import write_ome
 
 import cascade_dask as cd
-from cascade_dask.cohort.listing import Entry, named_images
+from cascade_dask.cohort.list_table import ListedImage
+from cascade_dask.cohort.listing import named_images
 from cascade_dask.errors import InputError
 
 
@@ -83,12 +84,12 @@ def test_a_setting_that_cannot_be_used_is_refused(listed, headings, cells, messa
 def test_masks_and_the_options_of_opening(listed, tmp_path):
     text = 'Mask file,image,Channel,series,axes,time\nm/a.png,a.tif,GFP,2,czyx,3\n,b.tif,"1,0",,,\n'
     assert listed(text) == {
-        "a": Entry(
+        "a": ListedImage(
             str(tmp_path / "a.tif"),
             {"channel": ["GFP"], "series": "2", "axes": "czyx", "time": 3},
             str(tmp_path / "m/a.png"),
         ),
-        "b": Entry(str(tmp_path / "b.tif"), {"channel": [1, 0]}),
+        "b": ListedImage(str(tmp_path / "b.tif"), {"channel": [1, 0]}),
     }
     table = pd.DataFrame({"image": ["a.tif", "b.tif"], "channel": [1, None], "voxel_size": [(5, 2, 2), None]})
     assert [entry.options for entry in named_images(table).values()] == [{"channel": [1], "voxel_size": [5, 2, 2]}, {}]
@@ -98,7 +99,7 @@ def test_what_describes_the_specimen_is_ignored(listed, tmp_path):
     text = (
         "no,image,genotype,region,time,kind,Weight (g),unit\n#1,a.tif,wt,CA1,24 h,slide,21,mg\n#2,b.tif,ko,,,slide,,\n"
     )
-    assert listed(text) == {name: Entry(str(tmp_path / f"{name}.tif"), {}) for name in "ab"}
+    assert listed(text) == {name: ListedImage(str(tmp_path / f"{name}.tif"), {}) for name in "ab"}
 
 
 def test_plain_paths_that_could_pass_for_a_header(listed, tmp_path):

@@ -66,7 +66,7 @@ def files(tmp_path_factory, client):
     return folder
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ignore = shutil.ignore_patterns(*WRITTEN_BY_PAGE.get(page.name, ()))

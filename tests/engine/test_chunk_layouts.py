@@ -352,7 +352,7 @@ def first_pencil(image):
 def test_local_workers_free_an_image_s_files_with_it(tmp_path):
     planes = cd.open_image(in_zarr(tmp_path, (1, 2048, 2048), np.ones((3, 2048, 2048), np.uint8)))
     with open_executor(ExecutorOptions(workers=1), Workload(0, keeps_gpus=True)) as executor:
-        scratch = Path(executor.workforce.local.scratch)
+        scratch = Path(executor.workers.shared_folder)
         for image in (planes, cd.open_image(np.ones((3, 2048, 2048), np.uint8))):
             with on_workers(executor, image):
                 assert executor.call(first_pencil, image) == 3

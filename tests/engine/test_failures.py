@@ -173,15 +173,15 @@ def test_bad_regions(run, region):
 def test_a_worker_that_dies_holding_a_finished_result_is_replaced(run, monkeypatch):
     from distributed import Client
 
-    gather, killed = Client.gather, []
+    gather, killed = Client._gather, []
 
-    def kill_first(client, futures):
+    async def kill_first(client, *args, **options):
         if not killed:
-            killed.extend(client.run(os.getpid).values())
+            killed.extend((await client._run(os.getpid)).values())
             os.kill(killed[0], signal.SIGKILL)
-        return gather(client, futures)
+        return await gather(client, *args, **options)
 
-    monkeypatch.setattr(Client, "gather", kill_first)
+    monkeypatch.setattr(Client, "_gather", kill_first)
     result = run(STAGES, blobs((64, 64)), client=None, workers=1)
     assert killed and result.summary["objects"] > 0
 

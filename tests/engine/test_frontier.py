@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import breadth_first_order
 import cascade_dask as cd
 from cascade_dask.detectors import Intensity
 from cascade_dask.engine.frontier import Frontier, Outcome
-from cascade_dask.engine.plan import resolve
+from cascade_dask.engine.plan import make_plan
 from cascade_dask.executor.serial import SerialExecutor
 from cascade_dask.geometry import Box
 from cascade_dask.geometry.blocks import BlockSet, Tiling
@@ -21,7 +21,7 @@ SIDE = 6
 BLOCKS = SIDE * SIDE
 NO_SEEDS = np.empty((0, 3), np.int64)
 _IMAGE = cd.open_image(np.zeros((4 * SIDE, 4 * SIDE), np.uint8))
-_PLAN = resolve(cd.Cascade([cd.Stage(Intensity(), threshold=0, block=4)]), _IMAGE, None, SerialExecutor()).last
+_PLAN = make_plan(cd.Cascade([cd.Stage(Intensity(), threshold=0, block=4)]), _IMAGE, None, SerialExecutor()).last
 TILING = Tiling(_PLAN.tiling.blocks, (2, 4))
 PLAN = dataclasses.replace(_PLAN, tiling=TILING)
 
@@ -50,14 +50,14 @@ class Stage(RuleBasedStateMachine):
     def work(self, batch, rounds):
         """What a task does: its own blocks, and for some rounds those that they reach in the groups that it claims."""
         blocks = ids_of({part.group: part.bits for part in batch.parts})
-        claimed = {part.group: part.claimed for part in batch.parts if part.claimed is not None}
-        allowed = set(block_set(range(BLOCKS)).only(claimed).ids().tolist()) - ids_of(claimed)
+        taken = {part.group: part.taken for part in batch.parts if part.taken is not None}
+        allowed = set(block_set(range(BLOCKS)).only(taken).ids().tolist()) - ids_of(taken)
         ran, reached = set(), set()
         for _ in range(rounds):
             ran |= blocks
             reached |= set(np.flatnonzero(self.reaches[sorted(blocks)].any(axis=0)).tolist())
             blocks = (reached & allowed) - ran
-        return Outcome("record", block_set(ran), block_set(reached - ran - ids_of(claimed)), NO_SEEDS)
+        return Outcome("record", block_set(ran), block_set(reached - ran - ids_of(taken)), NO_SEEDS)
 
     def take_in(self, outcome, batch):
         ran = set(outcome.ran.ids().tolist())

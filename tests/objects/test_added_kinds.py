@@ -19,7 +19,7 @@ from cascade_dask.errors import CascadeError, InputError
 from cascade_dask.objects import MAX, MEASURES, SUM, ComponentKind, Measure
 
 PAGE = (Path(__file__).parents[2] / "docs/extending/object-kind.md").read_text()
-MODULE, SCRIPT = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+MODULE, SCRIPT, POINTS = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 THRESHOLD, CORE = 900, 1000
 
 
@@ -75,14 +75,61 @@ def test_a_cohort_keeps_each_marker_in_one_column_of_an_added_measure(tmp_path):
     assert cohort.objects[["peak_0", "peak_1"]].to_numpy().tolist() == [[2000, 3]] * 2
 
 
+def detector_of(made):
+    @dataclass(frozen=True)
+    class Own(Intensity):
+        object_kind = made
+
+    return Own()
+
+
+def point_kind():
+    notebook = {"__name__": "__main__"}
+    exec(POINTS, notebook)
+    return notebook["PointKind"]
+
+
+@pytest.mark.usefixtures("deep_tree")
+@pytest.mark.parametrize("mode", ["dense", "gated", "region", "recall"])
+def test_the_manuals_points_are_the_voxels_above_the_threshold(run, mode):
+    image = blobs((6, 24, 32), share=0.01)
+    gates = [cd.Stage(Intensity(), 1, CORE)] if mode == "gated" else []
+    options = {"region": {"region": "x=0:13"}, "recall": {"recall": 0.99}}.get(mode, {})
+    stages = [*gates, cd.Stage(detector_of(point_kind()), 0, CORE, block=8)]
+    result = run(stages, pyramid(image, [2]), workers=0, **options)
+    wanted = np.argwhere(image[..., : 13 if mode == "region" else None] > CORE)
+    np.testing.assert_array_equal(result.objects[list("zyx")], wanted)
+    np.testing.assert_array_equal(result.objects["mean_intensity"], image[*wanted.T])
+    np.testing.assert_array_equal(np.asarray(result.labels)[*wanted.T], result.objects["id"])
+
+
+@pytest.mark.parametrize("options", [{"region": "x=0:8"}, {"recall": 0.9}])
+def test_a_kind_that_a_skipped_block_could_cut_is_refused(run, options):
+    class Clusters(point_kind()):
+        def touching(self, fragments):
+            return np.nonzero(np.subtract.outer(fragments.start, fragments.start) == 2)
+
+    with pytest.raises(InputError, match="a skipped block could cut its objects"):
+        run([cd.Stage(detector_of(Clusters), threshold=CORE)], blobs((32, 32)), workers=0, **options)
+
+
+def test_a_transform_does_not_overflow_the_image_s_type(run):
+    class Kind(ComponentKind):
+        measures = (*MEASURES, Measure("squares", "intensity", SUM, transform=np.square))
+
+    result = run([cd.Stage(detector_of(Kind), threshold=500)], np.full((4, 4), 1000, np.uint16), workers=0)
+    assert result.objects["squares"].item() == 16 * 1000**2
+
+
 @pytest.mark.parametrize(
     ("listed", "message"),
     [
-        ([Measure("peak", "score", MAX)], "one must be called 'score'"),
+        ([Measure("peak", "score", MAX)], "one must be 'score'"),
         ([*MEASURES, Measure("voxels", "score", SUM)], "'voxels', but that name is taken"),
         ([*MEASURES, Measure("score", "score", MAX)], "'score', but that name is taken"),
         ([*MEASURES, Measure("ring_0", "score", SUM)], "'ring_0', but that name is taken"),
         ([*MEASURES, Measure("gap", "score", np.subtract)], "must be SUM, MIN, MAX or ANY"),
+        ([*MEASURES, Measure("peak", "score", MAX, is_mean=True)], "its fold must be SUM"),
         ([*MEASURES, Measure("peak", "scores", MAX)], "the source of 'peak' is 'scores'"),
     ],
 )
@@ -90,9 +137,25 @@ def test_a_measure_that_cannot_be_right_is_refused(run, listed, message):
     class Kind(ComponentKind):
         measures = listed
 
-    @dataclass(frozen=True)
-    class Measured(Intensity):
-        object_kind = Kind
+    with pytest.raises(CascadeError, match=message):
+        run([cd.Stage(detector_of(Kind), threshold=THRESHOLD)], blobs((32, 32)), workers=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda found: found.mask, "must return a Foreground"),
+        (lambda found: found._replace(values={}), "the source of 'score' is 'score'"),
+        (lambda found: found._replace(labels=found.values["score"] / 7), "labels must be whole numbers"),
+        (lambda found: found._replace(mask=ndimage.binary_dilation(found.mask)), "not above the threshold"),
+        (lambda found: found._replace(mask=ndimage.binary_erosion(found.mask)), "depends on other voxels"),
+        (lambda found: found._replace(labels=label(found.mask)), "depends on other voxels"),
+    ],
+)
+def test_a_foreground_that_would_depend_on_the_blocks_is_refused(run, change, message):
+    class Kind(ComponentKind):
+        def foreground(self, output):
+            return change(super().foreground(output))
 
     with pytest.raises(CascadeError, match=message):
-        run([cd.Stage(Measured(), threshold=THRESHOLD)], blobs((32, 32)), workers=0)
+        run([cd.Stage(detector_of(Kind), threshold=THRESHOLD)], blobs((32, 32)), workers=0)

@@ -7,7 +7,7 @@ from skimage.measure import label
 
 import cascade_dask as cd
 from cascade_dask.detectors import Intensity
-from cascade_dask.engine import run_pages
+from cascade_dask.engine import fragment_pages
 from cascade_dask.engine.merge import files, tree
 from cascade_dask.objects import runs
 
@@ -23,8 +23,8 @@ SCENES = {
 def little_memory(monkeypatch):
     """Every bound on a task's memory so low that these scenes pass it."""
     monkeypatch.setattr(runs, "PART_VALUES", 2**9)
-    monkeypatch.setattr(run_pages, "PAGE_BYTES", 2**13)
-    monkeypatch.setattr(tree, "LEAF_RUNS", 700)
+    monkeypatch.setattr(fragment_pages, "PAGE_BYTES", 2**13)
+    monkeypatch.setattr(tree, "LEAF_ROWS", 700)
     monkeypatch.setattr(tree, "FAN_IN", 3)
     monkeypatch.setattr(tree, "PART_ROWS", 2**9)
     monkeypatch.setattr(files, "SAMPLE_EVERY", 2**5)
@@ -45,7 +45,7 @@ def little_memory(monkeypatch):
 def test_crowded_foreground_labels_as_scikit_image_does(
     run, little_memory, monkeypatch, scene, connectivity, block, border_runs
 ):
-    monkeypatch.setattr(tree, "BORDER_RUNS", border_runs)
+    monkeypatch.setattr(tree, "BORDER_ROWS", border_runs)
     voxels = np.random.default_rng(1).integers(1, 200, (3, *SHAPE), np.uint8) * SCENES[scene]
     cascade = cd.Cascade([cd.Stage(Intensity(), channel=0, block=block)], connectivity=connectivity)
     result = run(cascade, cd.open_image(voxels, axes="czyx"))

@@ -65,7 +65,7 @@ def test_blocks_gates_and_regions_change_no_object(run, deep_tree, monkeypatch, 
     labels = whole.labels.compute()
     assert len(whole.objects) > reference(voxels, 1000, 9).max() and whole.objects["voxels"].min() >= 9
     assert (np.diff(np.unique(labels, return_index=True)[1][1:]) > 0).all()
-    monkeypatch.setattr(tree, "LEAF_RUNS", 1500)
+    monkeypatch.setattr(tree, "LEAF_ROWS", 1500)
     monkeypatch.setattr(tree, "BATCH_VOXELS", 1000)
     fine = stage(7, block=(1 if axes == "tyx" else 11, 17, 20), **options)
     tiled = run([cd.Stage(Intensity(), 1, 1000), fine], image)

@@ -8,6 +8,7 @@ from helpers import write_ome
 
 import cascade_dask as cd
 from cascade_dask.audit import estimate
+from cascade_dask.audit.sample import draw
 from cascade_dask.detectors.base import InputSpec
 from cascade_dask.engine.layout import lay_out
 from cascade_dask.engine.stages import resolve_stages
@@ -91,6 +92,6 @@ def audit_trial(kind, seed):
         counts[skipped[600:]], found = random.poisson(0.5, 3400), 200
     else:
         counts[skipped[-8:]] = 1
-    sample = estimate.draw(plan, BlockSet.of(plan.tiling, examined), near, 300, seed)
+    sample = draw(plan, BlockSet.of(plan.tiling, examined), near, 300, seed)
     held = counts[sample.blocks]
     return found / (found + counts.sum()), estimate.recall(found, int(held.sum()), sample.weights, held, crowding)

@@ -74,7 +74,7 @@ class Merge:
 
     def load_fragments(self, name: str, prefix: str) -> Fragments:
         with self.open(name) as file:
-            return self.plan.stage.kind.fragment_type.from_arrays(file, prefix)
+            return self.plan.stage.object_kind.fragment_type.from_arrays(file, prefix)
 
     def save_node(self, node: Node, objects: Pieces, is_kept: Array, arrays: Mapping[str, Array]) -> NodeResult:
         """Write a node's file: `arrays`, and in raster order the whole `objects` that it keeps."""

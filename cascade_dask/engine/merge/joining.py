@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from cascade_dask.engine.fragment_pages import no_fragments
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.merge.files import Merge, Node, NodeResult
 from cascade_dask.engine.merge.leaves import NO_LEAF, LeafInput
 from cascade_dask.engine.restriction import wanted
-from cascade_dask.engine.run_pages import no_fragments
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.image import Array
@@ -35,7 +35,7 @@ def leaf_fragments(merge: Merge, leaf: Node, given: LeafInput) -> Fragments:
     stage, cells = merge.plan.stage, given.near.cells
     empty = no_fragments(merge.plan)
     parts = [empty]
-    for page in merge.records.read_fragments(stage.kind.fragment_type, given.records, given.lo, given.hi):
+    for page in merge.records.read_fragments(stage.object_kind.fragment_type, given.records, given.lo, given.hi):
         cell = cells.ids(stage.raster.points(page.start) // cells.cell)
         parts.append(page.take(given.near.leaves(cell) == leaf.first))
     return empty.join(parts)
@@ -43,7 +43,7 @@ def leaf_fragments(merge: Merge, leaf: Node, given: LeafInput) -> Fragments:
 
 def merge_leaf(merge: Merge, leaf: Node, given: LeafInput) -> NodeResult:
     """Merge the fragments of a leaf."""
-    plan, kind = merge.plan, merge.plan.stage.kind
+    plan, kind = merge.plan, merge.plan.stage.object_kind
     fragments = leaf_fragments(merge, leaf, given)
     pieces = _with_flags(plan, fragments, kind.pieces(fragments, plan.tiling, given.groups), given)
     row, cell = kind.reached(fragments, given.near.cells)
@@ -64,7 +64,7 @@ def _with_flags(plan: StagePlan, fragments: Fragments, pieces: Pieces, given: Le
     """`pieces`, with the flags that depend on the run and not on the kind of object."""
     if not plan.is_gate:
         pieces = pieces.flagged(IS_WANTED, wanted(plan, pieces.lo, pieces.hi))
-    if not plan.stage.kind.is_followed:
+    if not plan.stage.object_kind.is_followed:
         # A run has all of the objects that meet its blocks, so its audit must not count those as missed.
         return pieces.flagged(IS_REPORTED, _meet(plan, fragments, given.audited))
     if plan.is_gate and plan.stage.min_size > 1:
@@ -77,14 +77,14 @@ def _meet(plan: StagePlan, fragments: Fragments, blocks: BlockSet) -> Array:
     meets = np.zeros(len(fragments), bool)
     if blocks:
         grid = plan.tiling.blocks
-        row, block = grid.met(*plan.stage.kind.bounds(fragments, plan.tiling))
+        row, block = grid.met(*plan.stage.object_kind.bounds(fragments, plan.tiling))
         meets[row[blocks.holds(grid.ids(block))]] = True
     return meets
 
 
 def _touch_skipped(plan: StagePlan, fragments: Fragments, examined: BlockSet) -> Array:
     """Which fragments touch a block that is not among those `examined`."""
-    row, block = plan.stage.kind.reached(fragments, plan.tiling.blocks)
+    row, block = plan.stage.object_kind.reached(fragments, plan.tiling.blocks)
     blocks, inverse = np.unique(block, return_inverse=True)
     touches = np.zeros(len(fragments), bool)
     touches[row[~examined.holds(blocks)[inverse]]] = True
@@ -128,7 +128,7 @@ def _touching_pieces(plan: StagePlan, own: Fragments, far: Fragments) -> tuple[I
     own = own.with_columns(is_far=np.zeros(len(own), bool))
     far = far.with_columns(is_far=np.ones(len(far), bool))
     both = own.join([own, far])
-    first, second = plan.stage.kind.touching(both)
+    first, second = plan.stage.object_kind.touching(both)
     crosses = both["is_far"][first] != both["is_far"][second]
     first, second = first[crosses], second[crosses]
     is_first_far = both["is_far"][first]
@@ -143,7 +143,7 @@ def merge_children(merge: Merge, node: Node, children: list[Node], has_contacts:
     firsts = np.cumsum([0, *map(len, parts)])
     pieces = Pieces.concatenate(parts)
     del parts
-    kind = merge.plan.stage.kind
+    kind = merge.plan.stage.object_kind
     borders = []
     for child, first in zip(children, firsts, strict=False):
         with merge.open(child.name) as file:
@@ -174,7 +174,7 @@ def _close(
 ) -> NodeResult:
     """Fold pieces into their objects, and write the node's file, which also gets `arrays`."""
     stage = merge.plan.stage
-    objects = pieces.combine(owners, stage.kind.measures)
+    objects = pieces.combine(owners, stage.object_kind.measures)
     border = border.take((border["low_leaf"] < node.first) | (border["high_leaf"] >= node.stop))
     opened, piece = np.unique(owners[border["piece"]], return_inverse=True)
     is_kept = objects.are_kept(stage.min_size)

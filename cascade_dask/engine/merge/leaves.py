@@ -113,8 +113,8 @@ def choose_leaves(scan: StageScan, limit: LeafLoad) -> Leaves:
     """Bundle the groups that have foreground, along a Morton curve, into leaves that are within `limit`."""
     tiling = scan.plan.tiling
     cut_groups = set()
-    if not scan.plan.stage.kind.needs_whole_groups:
-        cut_groups = {group for group, found in scan.found.items() if found.runs > limit.rows}
+    if not scan.plan.stage.object_kind.needs_whole_groups:
+        cut_groups = {group for group, found in scan.found.items() if found.fragments > limit.rows}
     leaf_voxels = 2 * limit.rows  # Without labels, at most every other voxel begins a run.
     cell = chunk_for(tiling.groups.cell, tiling.blocks.cell[-1], leaf_voxels) if cut_groups else tiling.groups.cell
     cells_per_leaf = max(leaf_voxels // math.prod(cell), 1)
@@ -127,7 +127,7 @@ def choose_leaves(scan: StageScan, limit: LeafLoad) -> Leaves:
             bundles += [[group] for _ in range(0, tiling.groups.box(group).cells(cell).size, cells_per_leaf)]
             room = np.zeros_like(limit)
             continue
-        load = np.array(LeafLoad(scan.found[group].runs, scan.found[group].blocks, groups=1))
+        load = np.array(LeafLoad(scan.found[group].fragments, scan.found[group].blocks, groups=1))
         if (load > room).any():
             bundles.append([])
             room = np.array(limit)

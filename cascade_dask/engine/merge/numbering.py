@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cascade_dask.engine.fragment_pages import no_fragments
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.merge.files import Merge, Node, paged, read_rows
 from cascade_dask.engine.merge.joining import GEOMETRY
-from cascade_dask.engine.run_pages import no_fragments
 from cascade_dask.geometry import Ints, by_value
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.objects import Fragments, Pieces
@@ -62,7 +62,7 @@ def write_table_part(
     The result is the sum, over these objects, of how many of them begin in the same block.
     """
     plan, stage = merge.plan, merge.plan.stage
-    measures = stage.kind.measures
+    measures = stage.object_kind.measures
     parts = [Pieces.empty(len(stage.level.shape), empty_columns(measures, plan.image.channels))]
     for node in nodes:
         earlier, closed = merge.closed_between(node, part_keys[part], part_keys[part + 1])
@@ -134,7 +134,7 @@ def flag(merge: Merge, leaf: Leaf, after: StagePlan) -> tuple[BlockSet, BlockSet
     """The blocks of the stage `after` that a leaf's objects flag, and those that its dropped objects would have."""
     plan = merge.plan
     fragments, ids = _fragments(merge, leaf, ANY_IDS)
-    lo, hi = plan.stage.kind.bounds(fragments, plan.tiling)
+    lo, hi = plan.stage.object_kind.bounds(fragments, plan.tiling)
     is_kept = ids > 0
     return plan.footprint(lo[is_kept], hi[is_kept], after), plan.footprint(lo[~is_kept], hi[~is_kept], after)
 
@@ -143,7 +143,7 @@ def members(merge: Merge, leaf: Leaf, table: WrittenTable) -> Ints:
     """A row of block and id for each block of each object, as far as they lie in a leaf."""
     plan, grid = merge.plan, merge.plan.tiling.blocks
     fragments, ids = _kept_fragments(merge, leaf, table)
-    row, block = grid.met(*plan.stage.kind.bounds(fragments, plan.tiling))
+    row, block = grid.met(*plan.stage.object_kind.bounds(fragments, plan.tiling))
     return np.unique(np.stack([grid.ids(block), ids[row]], axis=1), axis=0)
 
 
@@ -151,7 +151,7 @@ def write_labels(merge: Merge, leaf: Leaf, table: WrittenTable, claim: Claim, la
     """Write the shards of a leaf that has whole groups."""
     fragments, ids = _kept_fragments(merge, leaf, table)
     claim.confirm()
-    for shard, chunks in merge.plan.stage.kind.paint(fragments, ids, labels):
+    for shard, chunks in merge.plan.stage.object_kind.paint(fragments, ids, labels):
         labels.write_shard(shard, chunks)
 
 
@@ -159,7 +159,7 @@ def write_cut_group(
     merge: Merge, group: int, leaves: list[Leaf], table: WrittenTable, claim: Claim, labels: SparseZarr
 ) -> None:
     """Write the shard of a group that several leaves share, one leaf at a time. No chunk lies in two."""
-    kind = merge.plan.stage.kind
+    kind = merge.plan.stage.object_kind
     claim.confirm()
     shares = (chunks for leaf in leaves for _, chunks in kind.paint(*_kept_fragments(merge, leaf, table), labels))
     labels.write_shard(group, itertools.chain.from_iterable(shares))

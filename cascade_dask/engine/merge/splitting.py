@@ -68,7 +68,7 @@ def share_out(merge: Merge, leaf: Leaf, given: LeafInput, ids: CountFrom, batch_
 
     In a share, a run's label is the row of its object in the batch.
     """
-    measures = [measure.name for measure in merge.plan.stage.kind.measures]
+    measures = [measure.name for measure in merge.plan.stage.object_kind.measures]
     object_ids = input_ids(merge, leaf.node, leaf.parent, ids)
     batch = np.searchsorted(batch_ids, object_ids, "right") - 1
     runs = leaf_fragments(merge, leaf.node, given).without(measures)
@@ -87,7 +87,7 @@ def share_out(merge: Merge, leaf: Leaf, given: LeafInput, ids: CountFrom, batch_
 def divide_batch(merge: Merge, batch: Batch, leaves: list[Node]) -> NodeResult:
     """Divide a batch's objects and measure the parts. `leaves` are those with a share of it."""
     stage = merge.plan.stage
-    measures = stage.kind.measures
+    measures = stage.object_kind.measures
     objects = merge.closed_rows(batch.closed_by, batch.lo, batch.hi)
     gathered = _gather(merge, batch, leaves, objects)
     changes, part_after = _divide(merge, batch, leaves, objects, gathered)
@@ -169,7 +169,7 @@ def _divide(merge: Merge, batch: Batch, leaves: list[Node], objects: Pieces, run
     for leaf in leaves:
         share = _share(merge, batch, leaf, ("start", "stop", PER_VOXEL + SCORE))
         scores[runs.places(share)] = share.voxel_values[SCORE]
-    return merge.plan.stage.kind.divide(objects, runs.start, runs.stop, scores)
+    return merge.plan.stage.object_kind.divide(objects, runs.start, runs.stop, scores)
 
 
 def _check_size(merge: Merge, objects: Pieces, runs: int) -> None:

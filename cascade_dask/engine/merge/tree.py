@@ -12,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
+from cascade_dask.engine.fragment_pages import no_fragments
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.merge import files, joining, numbering, splitting
 from cascade_dask.engine.merge.files import Merge, Node, NodeResult
@@ -19,7 +20,6 @@ from cascade_dask.engine.merge.label_levels import write_levels
 from cascade_dask.engine.merge.leaves import LeafLoad, Leaves, choose_leaves
 from cascade_dask.engine.merge.numbering import ANY_IDS, CountFrom, Leaf, Numbering, WrittenTable
 from cascade_dask.engine.merge.splitting import Batch
-from cascade_dask.engine.run_pages import no_fragments
 from cascade_dask.engine.stage_scan import StageScan
 from cascade_dask.executor.base import Executor
 from cascade_dask.geometry import Ints
@@ -31,11 +31,11 @@ from cascade_dask.storage import names
 
 # These bound a task's memory. The tree depends only on them and on the foreground, so sums of floats are always taken
 # in the same order.
-LEAF_RUNS = 2**19
+LEAF_ROWS = 2**19
 LEAF_VOXELS = 2**26
 LEAF_GROUPS = 256
 FAN_IN = 8
-BORDER_RUNS = 2**19
+BORDER_ROWS = 2**19
 BATCH_VOXELS = 2**19
 PART_ROWS = 2**19
 
@@ -53,10 +53,10 @@ def merge_objects(executor: Executor, scan: StageScan, claim: Claim) -> MergedSt
     plan = scan.plan
     merge = Merge(plan, scan.journal, scan.journal.part(f"merge-{claim.token}"))
     blocks = LEAF_VOXELS // math.prod(plan.tiling.blocks.cell)
-    leaves = choose_leaves(scan, LeafLoad(_row_limit(plan, LEAF_RUNS), blocks, LEAF_GROUPS))
+    leaves = choose_leaves(scan, LeafLoad(_row_limit(plan, LEAF_ROWS), blocks, LEAF_GROUPS))
     tiers, results = _merge_upward(executor, merge, leaves)
     merged = MergedStage(executor, claim, merge, leaves, tiers, results)
-    return _divided(merged) if plan.stage.kind.divides else merged
+    return _divided(merged) if plan.stage.object_kind.divides else merged
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,7 @@ def _merge_upward(executor: Executor, merge: Merge, leaves: Leaves) -> tuple[lis
     inputs = ((merge, leaf, leaves.input(leaf.first)) for leaf in nodes)
     results = dict(zip(nodes, executor.map(joining.merge_leaf, inputs, doing="merging objects"), strict=True))
     tiers: list[Tier] = []
-    has_contacts = sum(result.border_rows for result in results.values()) > _row_limit(merge.plan, BORDER_RUNS)
+    has_contacts = sum(result.border_rows for result in results.values()) > _row_limit(merge.plan, BORDER_ROWS)
     if has_contacts:
         tier = {leaf._replace(height=1): [leaf] for leaf in nodes}
         searches = [

@@ -21,7 +21,7 @@ class StoredLevel:
 
     Parameters
     ----------
-    array : Stored
+    array : StoredArray
         The voxels, such as `library_array` gives.
     scale : tuple of float, optional
         The size of a voxel, in the image's `units`. Without it, the factor to level 0 comes from the shapes.
@@ -35,6 +35,12 @@ class StoredLevel:
     scale: tuple[float, ...] | None = None
     translation: tuple[float, ...] | None = None
     origin: Shape | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.array, StoredArray):
+            raise InputError(
+                f"a StoredLevel was given a {type(self.array).__name__}. Make its array with library_array."
+            )
 
     @classmethod
     def offset_by(cls, array: StoredArray, scale: Iterable[float], origin: Iterable[int]) -> "StoredLevel":
@@ -89,6 +95,12 @@ class StoredImage:
     sizes_um: Mapping[str, float] = field(default_factory=dict)
     missing: MissingPlanes | None = None
     axes_problem: str | None = None
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(level, StoredLevel) for level in self.levels):
+            raise InputError("the levels of a StoredImage must each be a StoredLevel")
+        if not isinstance(self.sizes_um, Mapping):
+            raise InputError(f'sizes_um is {self.sizes_um!r}, but must name its axes, as in {{"y": 0.5, "x": 0.5}}')
 
     @property
     def all_paths(self) -> tuple[str, ...]:

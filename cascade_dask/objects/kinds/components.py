@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
-from cascade_dask.geometry import Grid, Ints, by_value
+from cascade_dask.geometry import Grid, Ints
 from cascade_dask.geometry.blocks import Tiling
-from cascade_dask.objects.kind import BlockScores, Chunks, LabelImage, ObjectKind
-from cascade_dask.objects.measures import INTENSITY, SCORE, empty_columns
+from cascade_dask.objects.foreground_checks import checked
+from cascade_dask.objects.kind import BlockScores, ObjectKind
+from cascade_dask.objects.measures import empty_columns
 from cascade_dask.objects.pieces import Pieces
 from cascade_dask.objects.runs import Foreground, Runs, encode
 
@@ -23,15 +24,19 @@ class ComponentKind(ObjectKind[BlockScores, Runs]):
 
     def foreground(self, output: BlockScores) -> Foreground:
         """The voxels of a block that belong to objects, with the values to measure and any labels."""
-        values = {SCORE: output.scores}
-        if output.intensities is not None:
-            values[INTENSITY] = output.intensities
-        return Foreground(output.scores > output.threshold, values)
+        return Foreground(output.scores > output.threshold, output.values)
+
+    def checked_foreground(self, output: BlockScores) -> Foreground:
+        """`foreground`, which is first tested if the kind is the user's own."""
+        if type(self).__module__.startswith("cascade_dask."):
+            return self.foreground(output)
+        return checked(self.foreground, output, self.measures)
 
     def encode(self, outputs: Iterable[BlockScores], tiling: Tiling) -> list[Runs]:
         parts = []
         for output in outputs:
-            parts += encode(self.foreground(output), output.core.lo, self.raster, self.measures, self.divides)
+            foreground = self.checked_foreground(output)
+            parts += encode(foreground, output.core.lo, self.raster, self.measures, self.divides)
         return parts
 
     def empty(self, channels: int) -> Runs:
@@ -52,8 +57,3 @@ class ComponentKind(ObjectKind[BlockScores, Runs]):
 
     def links(self, fragments: Runs) -> tuple[Ints, Ints]:
         return self.raster.links(fragments.start, fragments.stop, fragments.label)
-
-    def paint(self, fragments: Runs, ids: Ints, labels: LabelImage) -> Iterator[tuple[int, Chunks]]:
-        points, lengths = self.raster.points(fragments.start), fragments.lengths
-        for shard, rows in by_value(labels.shards.ids(points // labels.shards.cell)):
-            yield shard, labels.painted(points[rows], lengths[rows], ids[rows])

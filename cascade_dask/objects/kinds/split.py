@@ -33,7 +33,7 @@ class SplitKind(ComponentKind):
         return self.whole.measures
 
     def foreground(self, output: BlockScores) -> Foreground:
-        return self.whole.foreground(output)
+        return self.whole.checked_foreground(output)
 
     def divide(self, objects: Pieces, start: Ints, stop: Ints, scores: Array) -> tuple[Ints, Ints]:
         # Only the tasks that divide need Numba.

@@ -27,7 +27,7 @@ def measured_channels(plan: StagePlan) -> int:
 
 def no_fragments(plan: StagePlan) -> Fragments:
     """A stage's table of fragments, without rows."""
-    empty: Fragments = plan.stage.kind.empty(measured_channels(plan))
+    empty: Fragments = plan.stage.object_kind.empty(measured_channels(plan))
     return empty
 
 
@@ -86,7 +86,7 @@ class PageWriter:
         name = _page_name(self._path, self._token, len(self._page_boxes))
         # Durable, because resuming tests only the record for damage.
         self._folder.write_arrays(name, fragments.as_arrays(_PREFIX), durable=True)
-        lo, hi = self._plan.stage.kind.bounds(fragments, self._plan.tiling)
+        lo, hi = self._plan.stage.object_kind.bounds(fragments, self._plan.tiling)
         self._page_boxes.append((lo.min(axis=0), hi.max(axis=0)))
         self._held = []
         self._held_bytes = 0

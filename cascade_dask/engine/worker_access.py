@@ -14,7 +14,7 @@ from cascade_dask.storage.folder import UNFINISHED, Folder
 _UNREADABLE = "cannot read the image"
 
 
-def require_reach(executor: Executor, folder: Folder, first: ResolvedStage, region: Box | None) -> None:
+def require_worker_access(executor: Executor, folder: Folder, first: ResolvedStage, region: Box | None) -> None:
     """Every machine must be able to use `folder`, and to read a voxel that the `first` stage will.
 
     A worker with its own disk would otherwise write its part of the result there.
