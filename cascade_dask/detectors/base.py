@@ -122,11 +122,14 @@ class Patch(NamedTuple):
     extent : tuple of int
         The level's shape. A scorer serves many images, so it learns from here where an image ends, and never from
         the view that it was loaded for.
+    keep : Box, optional
+        The only part of the scores that is to be returned. It is given only to a scorer that `takes_keep`.
     """
 
     voxels: Array
     box: Box
     extent: Shape
+    keep: Box | None = None
 
 
 class Scorer(ABC):
@@ -136,10 +139,18 @@ class Scorer(ABC):
     ----------
     input_spec : InputSpec
         The input that it needs for a block.
+    takes_keep : bool
+        Whether it returns just the `keep` of a patch that has one, and so can save the work on the rest.
     """
 
     input_spec: InputSpec
     notes: Sequence[str] = ()
+    takes_keep = False
+
+    @property
+    def precision(self) -> str | None:
+        """The floating-point type that it computes in, if it is a network."""
+        return None
 
     @abstractmethod
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array | None]:

@@ -17,7 +17,7 @@ from cascade_dask.engine.reading import BlockInput
 from cascade_dask.engine.score_checks import ScoreCheck
 from cascade_dask.engine.window import checked
 from cascade_dask.errors import InputError, RunError
-from cascade_dask.geometry import Ints
+from cascade_dask.geometry import Box, Ints
 from cascade_dask.image import Array
 from cascade_dask.objects import BlockScores, Fragments
 
@@ -29,6 +29,8 @@ class ScoreDetection(Detection):
         super().__init__(plan, scorer, bad_output)
         self._score_check = ScoreCheck.of(plan.stage.settings, plan)
         self._faces: list[tuple[int, int]] = []
+        # Faces are compared in the halo, so then its scores are needed too.
+        self._scores_only_core = scorer.takes_keep and not plan.compares_faces
 
     def parts(self, groups: Iterable[Ints]) -> Iterator[Fragments]:
         yield from super().parts(groups)
@@ -42,11 +44,20 @@ class ScoreDetection(Detection):
             ones = [(call, np.ones(call.core.shape[-self.plan.window.ndim :], bool)) for call in calls]
             yield from self.kind.encode(self._with_intensities(ones, threshold=0), self.plan.tiling)
 
+    def _patch(self, call: BlockInput) -> Patch:
+        if not self._scores_only_core:
+            return call.patch
+        keep = Box(tuple(part.start for part in call.keep), tuple(part.stop for part in call.keep))
+        return call.patch._replace(keep=keep)
+
     def _outputs(self, patches: Iterable[Patch], floor: float) -> Iterator[Array | None]:
         return self.scorer.scores(patches, floor)
 
     def _own_part(self, call: BlockInput, output: Array, threshold: float) -> Array | None:
-        core = checked(output, call.patch.voxels.shape[1:], self.plan.window.trim)[call.keep]
+        if self._scores_only_core:
+            core = checked(output, call.core.shape[-self.plan.window.ndim :], trim=())
+        else:
+            core = checked(output, call.patch.voxels.shape[1:], self.plan.window.trim)[call.keep]
         peak = core.max()
         if math.isnan(peak):
             if np.isnan(call.patch.voxels).any():

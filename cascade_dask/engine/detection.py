@@ -102,6 +102,10 @@ class Detection(ABC):
     def _score_map(self, call: BlockInput, own_part: Any) -> Array | None:
         """A score for each voxel of the call's core, or None if it has none."""
 
+    def _patch(self, call: BlockInput) -> Patch:
+        """What the scorer is given for a call."""
+        return call.patch
+
     def _calls(self, groups: Iterable[Ints]) -> Iterator[BlockInput]:
         for slab in self.reader.slabs(groups):
             self._absent_chunks.check(slab)
@@ -122,7 +126,7 @@ class Detection(ABC):
             try:
                 for call in calls:
                     waiting.append(call)
-                    yield call.patch
+                    yield self._patch(call)
             except Exception as error:
                 read_errors.append(error)
 
@@ -149,7 +153,7 @@ class Detection(ABC):
         """The block's own part of one call, which is tried again if it fails. Errors name the block."""
 
         def attempt() -> Any:
-            output = next(self._outputs([call.patch], self._floor(threshold)))
+            output = next(self._outputs([self._patch(call)], self._floor(threshold)))
             return None if output is None else self._own_part(call, output, threshold)
 
         try:

@@ -164,6 +164,7 @@ def _finish_stage(
         "objects": merged.objects,
         "seam_error": probed.seam_error,
         "stated_grid": probed.stated_grid,
+        "precision": " and ".join(sorted(scan.precisions)) or None,
         "seconds": round(scan.seconds, 3),
         "worker_seconds": round(scan.detector_seconds, 3),
     }

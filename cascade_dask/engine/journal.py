@@ -57,6 +57,7 @@ class ScanResult:
         digest: That of its block with most foreground.
         seconds: How long the task took.
         clock: How long the stage had run by its end, over all attempts.
+        precision: The floating-point type that its network computed in, if it has one.
     """
 
     outcome: Outcome
@@ -65,6 +66,7 @@ class ScanResult:
     digest: BlockDigest | None
     seconds: float
     clock: float
+    precision: str | None
 
 
 class FinishedStage(NamedTuple):
@@ -126,12 +128,13 @@ class Journal:
     def write_record(self, result: ScanResult, pages: PageWriter, reads: ReadLog) -> None:
         """Write a task's record, by which its blocks count as finished."""
         outcome = result.outcome
+        notes = {name: getattr(result, name) for name in ("digest", "seconds", "clock", "precision")}
         arrays = {
             "ran": outcome.ran.packed(),
             "reached": outcome.reached.packed(),
             "seeds": outcome.seeds,
             "sizes": result.sizes,
-            "notes": _json_array({"digest": result.digest, "seconds": result.seconds, "clock": result.clock}),
+            "notes": _json_array(notes),
             **result.hints._asdict(),
             **pages.for_record(),
             **reads.arrays(),
@@ -154,6 +157,7 @@ class Journal:
             digest=None if notes["digest"] is None else BlockDigest(*notes["digest"]),
             seconds=notes["seconds"],
             clock=notes["clock"],
+            precision=notes["precision"],
         )
 
     def read_fragments(

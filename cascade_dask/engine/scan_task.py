@@ -48,7 +48,8 @@ def scan_batch(
     left = reached.blocks - ran - batch.taken_blocks(plan.tiling)
     outcome = Outcome(record_name(prefix), ran, left, np.concatenate(reached.seeds))
     seconds = time.perf_counter() - started
-    result = ScanResult(outcome, pages.sizes(), Hints.join(detection.hints), detection.digest, seconds, clock + seconds)
+    hints = Hints.join(detection.hints)
+    result = ScanResult(outcome, pages.sizes(), hints, detection.digest, seconds, clock + seconds, scorer.precision)
     if ran:
         journal.write_record(result, pages, ReadLog.of(plan.stage, detection.reader.source.reads))
     return result

@@ -51,6 +51,7 @@ class StageScan:
         found: The foreground so far, by group.
         sampled: The blocks that calibration left in this journal.
         digests: Those of the blocks with most foreground, and of the latest.
+        precisions: The floating-point types that its network computed in, which can differ by machine.
         detector_seconds: The time of all tasks.
         earlier_seconds: How long earlier attempts ran this stage.
     """
@@ -77,6 +78,7 @@ class StageScan:
         self.found: dict[int, GroupForeground] = defaultdict(GroupForeground)
         self.sampled = BlockSet(plan.tiling)
         self.digests: list[BlockDigest] = []
+        self.precisions: set[str] = set()
         self.detector_seconds = 0.0
         self.earlier_seconds = 0.0
         self._hints: list[Hints] = []
@@ -156,6 +158,8 @@ class StageScan:
     def _add(self, result: ScanResult, batch: BlockBatch | None) -> None:
         self.frontier.finish(result.outcome, batch)
         self.detector_seconds += result.seconds
+        if result.precision is not None:
+            self.precisions.add(result.precision)
         for group, fragments, blocks in result.sizes.tolist():
             found = self.found[group]
             found.fragments += fragments

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from cascade_dask.engine.scorers import loaded_scorer
 from cascade_dask.errors import InputError
 from cascade_dask.executor import devices
 from cascade_dask.forecast.decoding import Decoding
-from cascade_dask.geometry import Ints
+from cascade_dask.geometry import Ints, Shape
 from cascade_dask.geometry.blocks import BlockSet
 
 GPU_FLOPS = 2e13
@@ -89,9 +90,15 @@ def _gpu_seconds(detection: Detection, block: int, seconds_here: float) -> float
         return seconds_here
     if "torch" not in sys.modules:
         return None  # The detector has run, so it uses another library, whose operations cannot be counted.
+    import torch
     from torch.utils.flop_counter import FlopCounterMode
 
-    with FlopCounterMode(display=False) as counter:
+    def convolution_operations(_: Shape, weight: Shape, *__: Any, out_shape: Shape) -> int:
+        return 2 * math.prod(out_shape) * math.prod(weight[1:])
+
+    # On a CPU, convolutions are called under a name that the counter does not know.
+    unknown = {torch.ops.aten.mkldnn_convolution: convolution_operations}
+    with FlopCounterMode(display=False, custom_mapping=unknown) as counter:
         detection.fragments([np.array([block])])
     operations = counter.get_total_flops()
     return operations / GPU_FLOPS if operations else None

@@ -48,6 +48,10 @@ class Box(NamedTuple):
     def intersect(self, other: Box) -> Box:
         return Box(tuple(map(max, self.lo, other.lo)), tuple(map(min, self.hi, other.hi)))
 
+    def union(self, other: Box) -> Box:
+        """The least box that holds both."""
+        return Box(tuple(map(min, self.lo, other.lo)), tuple(map(max, self.hi, other.hi)))
+
     def grow(self, by: Sequence[int]) -> Box:
         return Box.between(np.subtract(self.lo, by), np.add(self.hi, by))
 

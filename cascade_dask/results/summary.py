@@ -16,6 +16,7 @@ class StageCounts(TypedDict):
     objects: int
     seam_error: float | None
     stated_grid: bool
+    precision: NotRequired[str | None]
     seconds: float
     worker_seconds: float
 

@@ -112,8 +112,8 @@ class UNetTrainer:
         stride = (self.stride, self.stride)
         core = keep.cells(stride).scale(stride)
         read = core.grow(self.halo).intersect(held.cells(stride).scale(stride))
-        network = self.scorer.within(relative(core, read))
-        scores = next(network.scores([Patch(padded(voxels, held, read), read, held.hi)], None))
+        patch = Patch(padded(voxels, held, read), read, held.hi, keep=relative(core, read))
+        scores = next(self.scorer.network.scores([patch], None))
         assert scores is not None
         return scores[keep.within(core)]
 

@@ -94,6 +94,10 @@ class _Suppressed(BoxScorer):
         self.input_spec = network.input_spec
         self.suppress = suppress
 
+    @property
+    def precision(self) -> str | None:
+        return self.network.precision
+
     def boxes(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
         least = LEAST_SCORE if threshold is None else max(threshold, LEAST_SCORE)
         for rows in self.network.scores(patches, threshold):

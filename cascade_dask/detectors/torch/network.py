@@ -1,5 +1,6 @@
 """Runs a torch network on batches of patches, on a CPU or a GPU."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,15 +11,17 @@ import numpy as np
 import torch
 
 from cascade_dask.detectors.base import InputSpec, Patch, Scorer, View
+from cascade_dask.detectors.torch.graph.cropped import CroppedModule
+from cascade_dask.detectors.torch.graph.layers import LAYOUTS, last_axes
 from cascade_dask.detectors.torch.memory import largest_input
 from cascade_dask.detectors.torch.normalize import shift_and_scale
 from cascade_dask.detectors.torch.process_state import FULL_FLOAT32
 from cascade_dask.errors import InputError
+from cascade_dask.geometry import Box
 from cascade_dask.image import Array
 
 # A CPU is fastest while activations stay in its cache; a GPU needs enough work to fill it.
 _BATCH_VOXELS = {"cpu": 2**16, "cuda": 2**23}
-_LAYOUTS = {2: torch.channels_last, 3: torch.channels_last_3d}
 _RANGE_SLACK = 1e-3
 """How far rounding may take a score outside 0 to 1."""
 
@@ -26,7 +29,7 @@ _RANGE_SLACK = 1e-3
 class _Batch(NamedTuple):
     """Work that may still be running on the device. The tensors are on the host once `ready` has passed."""
 
-    inputs: list[Array]
+    inputs: list[Patch]
     scores: torch.Tensor
     ranges: torch.Tensor
     ready: torch.cuda.Event | None
@@ -39,6 +42,8 @@ class Network(Scorer):
     `batch` is the only batch size that it takes, if there is just one. It is called within the context `modules`.
     The other options are those of `Torch`.
     """
+
+    takes_keep = True
 
     def __init__(
         self,
@@ -62,14 +67,23 @@ class Network(Scorer):
         self.device = torch.device(device)
         self.on_gpu = self.device.type == "cuda"
         self.batch_voxels = _BATCH_VOXELS[self.device.type]
-        self.layout = _LAYOUTS.get(input_spec.ndim, torch.contiguous_format)
+        self.layout = LAYOUTS.get(input_spec.ndim, torch.contiguous_format)
         self.module = module.to(self.device, torch.float32)
         self._lay_out(self.layout)
         self.scaling: tuple[torch.Tensor, torch.Tensor] | None = None
         if normalize is not None:
             shift, scale = shift_and_scale(normalize, view.channels, view.dtype)
             self.scaling = self._per_channel(shift), self._per_channel(scale)
-        self.half = reduced_precision(precision, normalize is not None, view.dtype) if self.on_gpu else None
+        self.half = reduced_precision(precision, normalize is not None, view.dtype)
+        if not self.on_gpu and not (self.half is torch.bfloat16 and _cpu_has_bfloat16()):
+            self.half = None
+        # Not a method of this scorer: that would be a cycle, which keeps the weights until the next garbage collection.
+        self._call_module = functools.partial(_main_output, self.module)
+        self._cropped = CroppedModule(self._call_module, batch)
+
+    @property
+    def precision(self) -> str:
+        return str(self.half or torch.float32).removeprefix("torch.")
 
     def _per_channel(self, values: Array) -> torch.Tensor:
         return torch.from_numpy(values).to(self.device).view(-1, *[1] * self.input_spec.ndim)
@@ -90,21 +104,21 @@ class Network(Scorer):
                 previous = []
         yield from self._collect(previous, threshold)
 
-    def _batches(self, patches: Iterable[Patch]) -> Iterator[list[Array]]:
-        """The patches' voxels, in batches of one shape."""
-        for shape, alike in itertools.groupby((patch.voxels for patch in patches), np.shape):
+    def _batches(self, patches: Iterable[Patch]) -> Iterator[list[Patch]]:
+        """The patches, in batches that have one shape and one `keep`."""
+        for (shape, _), alike in itertools.groupby(patches, lambda patch: (patch.voxels.shape, patch.keep)):
             size = math.prod(shape[1:])
             while inputs := list(itertools.islice(alike, self.batch or max(self.batch_voxels // size, 1))):
                 yield inputs
 
-    def _launch(self, inputs: list[Array], half: torch.dtype | None) -> list[_Batch]:
+    def _launch(self, inputs: list[Patch], half: torch.dtype | None) -> list[_Batch]:
         """Start the network on `inputs`, in several batches if they do not fit in memory as one."""
         try:
             return [self._forward(inputs, half)]
         except torch.OutOfMemoryError:
             if len(inputs) == 1 or self.batch:
                 raise MemoryError(
-                    f"one block of shape {inputs[0].shape[1:]}, with its halo, does not fit on {self.device}. "
+                    f"one block of shape {inputs[0].voxels.shape[1:]}, with its halo, does not fit on {self.device}. "
                     "Use a smaller block."
                 ) from None
         except RuntimeError as error:
@@ -115,23 +129,23 @@ class Network(Scorer):
             return self._launch(inputs, half)
         # Outside the handler, whose traceback holds on to the failed batch's tensors.
         count = len(inputs) // 2
-        self.batch_voxels = min(self.batch_voxels, count * math.prod(inputs[0].shape[1:]))
+        self.batch_voxels = min(self.batch_voxels, count * math.prod(inputs[0].voxels.shape[1:]))
         torch.cuda.empty_cache()
         return self._launch(inputs[:count], half) + self._launch(inputs[count:], half)
 
     @torch.inference_mode()
-    def _forward(self, inputs: list[Array], half: torch.dtype | None) -> _Batch:
-        stored = torch.from_numpy(np.empty(0, inputs[0].dtype)).dtype
-        host = torch.empty((self.batch or len(inputs), *inputs[0].shape), dtype=stored, pin_memory=self.on_gpu)
+    def _forward(self, inputs: list[Patch], half: torch.dtype | None) -> _Batch:
+        stored = torch.from_numpy(np.empty(0, inputs[0].voxels.dtype)).dtype
+        host = torch.empty((self.batch or len(inputs), *inputs[0].voxels.shape), dtype=stored, pin_memory=self.on_gpu)
         filling = [inputs[-1]] * (len(host) - len(inputs))  # A fixed batch size must be met.
-        np.stack(inputs + filling, out=host.numpy())
+        np.stack([patch.voxels for patch in inputs + filling], out=host.numpy())
         values = host.to(self.device, non_blocking=True).to(torch.float32, memory_format=self.layout)
         if self.scaling is not None:
             shift, scale = self.scaling
             values = values.sub_(shift).div_(scale)
         flags = FULL_FLOAT32 if self.on_gpu else nullcontext()
         with self.modules, flags, torch.autocast(self.device.type, half, enabled=half is not None):
-            output = self.module(values)
+            output = self._output(values, inputs[0].keep, half)
         scores = self._wanted(output, len(host))[: len(inputs)].contiguous()
         flat = scores.flatten(1)
         ranges = torch.stack([flat.amin(1), flat.amax(1)], 1)
@@ -141,12 +155,22 @@ class Network(Scorer):
         ready = torch.cuda.current_stream(self.device).record_event() if self.on_gpu else None
         return _Batch(inputs, scores, ranges, ready, half)
 
-    def _wanted(self, output: Any, count: int) -> torch.Tensor:
+    def _output(self, values: torch.Tensor, keep: Box | None, half: torch.dtype | None) -> torch.Tensor:
+        """The network's output, or the box `keep` of it."""
+        if keep is None:
+            return self._call_module(values)
+        trim = self.input_spec.trim or (0,) * len(keep.lo)
+        extent = tuple(length - 2 * cut for length, cut in zip(values.shape[2:], trim, strict=True))
+        output = self._cropped.run(values, extent, keep, half)
+        if output is not None:
+            return output
+        output = self._call_module(values)
+        if output.shape[-len(extent) :] != extent:
+            raise InputError(f"the network returned shape {tuple(output.shape)}, but must end in {extent}")
+        return output[last_axes(keep.slices)]
+
+    def _wanted(self, output: torch.Tensor, count: int) -> torch.Tensor:
         """The float32 scores of the wanted class, with shape (batch, *axes)."""
-        if isinstance(output, Mapping) and "out" in output:  # As torchvision's segmentation models return.
-            output = output["out"]
-        if not isinstance(output, torch.Tensor):
-            raise InputError(f"the network returned a {type(output).__name__}, but must return one tensor")
         if output.ndim - self.input_spec.ndim not in (1, 2) or len(output) != count:
             raise InputError(
                 f"the network returned shape {tuple(output.shape)}, but must return "
@@ -195,8 +219,22 @@ class Network(Scorer):
                 weight.data = weight.data.to(memory_format=layout, copy=True)
 
 
+def _main_output(module: torch.nn.Module, values: torch.Tensor) -> torch.Tensor:
+    output = module(values)
+    if isinstance(output, Mapping) and "out" in output:  # As torchvision's segmentation models return.
+        output = output["out"]
+    if not isinstance(output, torch.Tensor):
+        raise InputError(f"the network returned a {type(output).__name__}, but must return one tensor")
+    return output
+
+
+def _cpu_has_bfloat16() -> bool:
+    """Other processors would imitate it, which is slower than float32."""
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
 def reduced_precision(precision: str, normalised: bool, dtype: np.dtype[Any]) -> torch.dtype | None:
-    """The type that CUDA computes in, or None for float32."""
+    """The type that a GPU computes in, or None for float32."""
     if precision == "auto":
         # Half precision would round raw 16-bit intensities before the network has scaled them.
         return torch.float16 if normalised or dtype.itemsize == 1 else None
