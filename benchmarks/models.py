@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import time
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -11,29 +10,16 @@ import torch
 from safetensors.torch import load_file
 
 import cascade_dask as cd
-from benchmarks.common import WORKERS
+from benchmarks.common import WORKERS, timed
 from cascade_dask.demo.comparison import RECIPE
 from cascade_dask.demo.unet import UNet, train
 from cascade_dask.demo.volume import write_volume
+from cascade_dask.detectors.torch.graph.cropped import CroppedModule
+from cascade_dask.detectors.trimmed import relative
 from cascade_dask.executor.allocator import ALLOCATOR
 from cascade_dask.geometry import Box
 
 HALO = 8
-
-
-class Timed(UNet):
-    """Adds the seconds of each call to a file."""
-
-    def __init__(self, log):
-        super().__init__()
-        self.log = str(log)
-
-    def forward(self, values):
-        started = time.perf_counter()
-        logits = super().forward(values)
-        with open(self.log, "a") as log:
-            print(time.perf_counter() - started, file=log)
-        return logits
 
 
 def prepare(folder, shape, somas):
@@ -49,30 +35,38 @@ def loaded(network, folder):
     return network.eval().to(memory_format=torch.channels_last_3d)
 
 
+def windows(shape, block):
+    """For each block: the shape that is read for it, and the box of that which is kept."""
+    boxes = [(box, box.grow([HALO]).intersect(Box.of(shape))) for box in Box.of(shape).tiles((block,) * 3)]
+    return [(read.shape, relative(box, read)) for box, read in boxes]
+
+
 def read_shapes(shape, block):
-    return [box.grow([HALO]).intersect(Box.of(shape)).shape for box in Box.of(shape).tiles((block,) * 3)]
+    return [read for read, _ in windows(shape, block)]
 
 
 @torch.inference_mode()
-def _bare(folder, shapes):
+def _bare(folder, chosen, half):
     torch.set_num_threads(1)
-    network = loaded(UNet(), folder)
-    inputs = {shape: torch.randn(1, 1, *shape).to(memory_format=torch.channels_last_3d) for shape in set(shapes)}
-    for values in inputs.values():
-        network(values)
-    started = time.perf_counter()
-    for shape in shapes:
-        network(inputs[shape])
-    return time.perf_counter() - started
+    network = CroppedModule(loaded(UNet(), folder), batch=None)
+    inputs = {shape: torch.randn(1, 1, *shape).to(memory_format=torch.channels_last_3d) for shape, _ in chosen}
+
+    def run(some):
+        with torch.autocast("cpu", half, enabled=half is not None):
+            for shape, keep in some:
+                assert network.run(inputs[shape], shape, keep, half) is not None
+
+    run(set(chosen))
+    return timed(lambda: run(chosen))[0]
 
 
-def bare_seconds(folder, shape, block, sample=96):
-    """What the blocks of a dense run cost the warm network alone, on as many cores, from a sample of them."""
-    shapes = read_shapes(shape, block)
-    chosen = [shapes[i] for i in np.random.default_rng(0).integers(len(shapes), size=sample)]
+def bare_seconds(folder, shape, block, half=None, sample=96):
+    """The floor of a dense run: what its blocks cost the warm, cropped network alone, from a sample of them."""
+    every = windows(shape, block)
+    chosen = [every[i] for i in np.random.default_rng(0).integers(len(every), size=sample)]
     with (
         mock.patch.dict(os.environ, ALLOCATOR),
         ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool,
     ):
-        seconds = np.mean(list(pool.map(_bare, [folder] * WORKERS, [chosen] * WORKERS)))
-    return seconds * np.prod(shapes, axis=1).sum() / np.prod(chosen, axis=1).sum() / WORKERS
+        seconds = np.mean(list(pool.map(_bare, [folder] * WORKERS, [chosen] * WORKERS, [half] * WORKERS)))
+    return seconds * len(every) / sample / WORKERS

@@ -70,4 +70,4 @@ def main():
     report("--recall 0.99 from the U-Net alone, against dense", figure, "10×", ratio >= 10 and learned_same)
     speed_up("--recall 0.99: our dense run", ratio, 10)
     ratio = bare / seconds["dense"]
-    report("dense run's rate against the bare model's", f"{ratio:.0%}", "90%", ratio >= 0.9)
+    report("dense run's rate against the cropped network's alone", f"{ratio:.0%}", "90%", ratio >= 0.9)

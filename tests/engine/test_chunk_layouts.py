@@ -83,7 +83,7 @@ def decodes(small, monkeypatch):
     count(DaskArray, "read_many", under)
     count(Datasets, "read_many", under)
     monkeypatch.setattr("cascade_dask.report.write._write_own_report", lambda *_: None)
-    monkeypatch.setattr("cascade_dask.pipeline.require_reach", lambda *_: None)
+    monkeypatch.setattr("cascade_dask.pipeline.require_worker_access", lambda *_: None)
     return counts
 
 

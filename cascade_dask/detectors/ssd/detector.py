@@ -35,7 +35,7 @@ class SSD(Trained):
     suppress : float, default 0.5
         Of two boxes whose intersection over union is above this, only the better is kept.
     precision : {"auto", "float32", "float16", "bfloat16"}, default "auto"
-        The type that CUDA computes in. "auto" is float16. A CPU always uses float32.
+        The type that it computes in, as for `Torch`. "auto" is float16 on a GPU, and float32 on a CPU.
     """
 
     kind = "ssd"

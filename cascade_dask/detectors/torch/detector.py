@@ -36,7 +36,8 @@ class Torch(UserCode):
     label : int, optional
         The wanted output channel, where there are several.
     precision : {"auto", "float32", "float16", "bfloat16"}, default "auto"
-        The type that CUDA computes in. "auto" is float16 for normalised or 8-bit input, and else float32.
+        The type that it computes in. On a GPU, "auto" is float16 for normalised or 8-bit input, and else float32. A CPU
+        uses float32, or "bfloat16" if that is asked for and it has it.
     ndim : int, optional
         The number of spatial axes that it takes: 2 runs it plane by plane. By default it is read from the layers.
     """

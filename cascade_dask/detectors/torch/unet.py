@@ -22,7 +22,7 @@ class UNet(Trained):
     strict : bool, default True
         False applies the model at another scale, voxel type or channel than it was trained on.
     precision : {"auto", "float32", "float16", "bfloat16"}, default "auto"
-        The type that CUDA computes in. "auto" is float16. A CPU always uses float32.
+        The type that it computes in, as for `Torch`. "auto" is float16 on a GPU, and float32 on a CPU.
     """
 
     kind = "unet"
