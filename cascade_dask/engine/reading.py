@@ -136,12 +136,15 @@ class Reader:
             return [Slab(one, box, self.read(box, channels, int(one[0]))) for one, box in boxes]
 
 
+# These go by columns and make each row only when it is asked for. Thousands of rows at once would keep Python's
+# garbage collector busy for longer than small blocks take.
 def _boxes(lo: Ints, hi: Ints) -> Iterator[Box]:
-    return map(Box, map(tuple, lo.tolist()), map(tuple, hi.tolist()))
+    return map(Box, zip(*lo.T.tolist(), strict=True), zip(*hi.T.tolist(), strict=True))
 
 
-def _slices(lo: Ints, hi: Ints) -> list[tuple[slice, ...]]:
-    return [tuple(map(slice, starts, stops)) for starts, stops in zip(lo.tolist(), hi.tolist(), strict=True)]
+def _slices(lo: Ints, hi: Ints) -> Iterator[tuple[slice, ...]]:
+    by_axis = [map(slice, starts, stops) for starts, stops in zip(lo.T.tolist(), hi.T.tolist(), strict=True)]
+    return zip(*by_axis, strict=True)
 
 
 def _plane_of(box: Box, at: tuple[int, ...]) -> Box:
