@@ -6,8 +6,10 @@ BIN := .venv/bin
 demo: .venv/.base
 	$(BIN)/cascade-dask demo
 
+# Many tests start Python, which would compile the package each time where PYTHONDONTWRITEBYTECODE is set.
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile --durations 15
+	$(BIN)/python -m compileall -q cascade_dask
+	$(BIN)/pytest -n 3 --dist loadfile --durations 15
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -16,6 +18,7 @@ lint: .venv/.test
 	$(BIN)/lint-imports
 
 bench: .venv/.bench
+	$(BIN)/python -m compileall -q cascade_dask
 	$(BIN)/python -m benchmarks $(ONLY)
 
 gpu-check: .venv/.test .venv/.bench

@@ -8,7 +8,7 @@ from networks import UNet, seeded, whole
 from scenes import marked, scene
 
 import cascade_dask as cd
-from benchmarks.common import real_data, report, scratch, timed, warm_client
+from benchmarks.common import real_data, report, scratch, share_allocator, timed, warm_client
 from benchmarks.real_data import CASES, RECIPES
 from cascade_dask.detectors import Blob, Tissue
 
@@ -67,6 +67,7 @@ def ungateable(run):
 
 
 def main():
+    share_allocator()
     with scratch() as folder, warm_client() as client:
         numbers = iter(range(100))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import zarr
 
 import cascade_dask as cd
-from benchmarks.common import figures, keep, real_data, report, results, scratch, timed, warm_client
+from benchmarks.common import figures, keep, real_data, report, results, scratch, share_allocator, timed, warm_client
 from benchmarks.paper_cases import CASES, Bench
 from benchmarks.paper_table import TARGET, ceiling, meets, plot, rate, speed_up, table
 from cascade_dask.geometry import Box
@@ -21,6 +21,7 @@ REPEATS, SHORT_SECONDS = 3, 5
 
 
 def main(words=()):
+    share_allocator()
     out, data = results(), real_data()
     names = {f"{experiment}, {kind}": make for (experiment, kind), make in CASES.items() if data or kind == "synthetic"}
     chosen = [name for name in names if all(word in name for word in words)]

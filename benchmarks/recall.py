@@ -14,7 +14,7 @@ from scipy import ndimage
 from skimage.feature import peak_local_max
 
 import cascade_dask as cd
-from benchmarks.common import real_data, report, scratch, warm_client
+from benchmarks.common import real_data, report, scratch, share_allocator, warm_client
 
 SIDE, BLOCK, OBJECTS, RECALL = 5120, 16, 480, 0.99
 SEEDS = range(int(os.environ.get("SEEDS", 20)))
@@ -50,6 +50,7 @@ def fading(random):
 
 
 def main():
+    share_allocator()
     makers = {
         look: lambda seed, look=look: scene(look, SIDE, OBJECTS, seed)
         for look in ("bright", "dim", "dark", "textured", "mixed")

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import cascade_dask as cd
-from benchmarks.common import real_data, report, scratch, timed, warm_client
+from benchmarks.common import real_data, report, scratch, share_allocator, timed, warm_client
 from cascade_dask.detectors import Tissue
 
 EM_VOXEL_UM = (0.05, 0.0046, 0.0046)
@@ -19,6 +19,7 @@ SOMA_VOXEL_UM = (5, 2, 2)
 
 
 def main():
+    share_allocator()
     if not (data := real_data()):
         return
     with scratch() as folder:

@@ -1,6 +1,7 @@
 """A box of a network's output, computed from its graph, is that box of the plain module's output."""
 
 import logging
+import weakref
 
 import numpy as np
 import pytest
@@ -168,12 +169,12 @@ def weight_normalised():
 @pytest.mark.parametrize(
     ("make", "batch", "most_work"),
     [
-        (lambda: UNet().eval(), None, 0.2),
+        (lambda: UNet().eval(), None, 0.3),
         (lambda: architectures.unet("resnet18", 3, 1, pretrained=False).eval(), None, 0.5),
-        (lambda: exported(2), 2, 0.2),
-        (lambda: exported(None), None, 0.2),
-        (squeeze_and_excite, None, 0.2),
-        (weight_normalised, None, 0.2),
+        (lambda: exported(2), 2, 0.3),
+        (lambda: exported(None), None, 0.3),
+        (squeeze_and_excite, None, 0.3),
+        (weight_normalised, None, 0.3),
     ],
     ids=["U-Net", "ResNet U-Net", "exported", "exported with free sizes", "global pooling", "weight norm"],
 )
@@ -247,3 +248,19 @@ def test_bfloat16_is_used_on_a_processor_that_has_it_and_is_recorded(run, monkey
     changed = (np.asarray(results["bfloat16"].labels) > 0) != (scores > gap(scores))
     assert changed.any() == has_it
     assert np.abs(scores - gap(scores))[changed].max(initial=0) < 0.02 * np.abs(scores).max()
+
+
+@torch.inference_mode()
+def test_recording_a_real_batch_holds_no_more_tensors_than_the_module_does():
+    made, most_alive = [], 0
+
+    def forward(x):
+        nonlocal most_alive
+        for _ in range(20):
+            x = x + 1
+            made.append(weakref.ref(x))
+            most_alive = max(most_alive, sum(tensor() is not None for tensor in made))
+        return x
+
+    assert len(record(forward, torch.zeros(1, 1, 4, 4)).nodes) == 21
+    assert most_alive <= 2

@@ -5,6 +5,7 @@ A tensor's *extent* is the size of its last axes, as many as the network has spa
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ LAYOUTS = {2: torch.channels_last, 3: torch.channels_last_3d}
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
 
-def last_axes(slices: Iterable[slice]) -> Any:
+def last_axes(slices: Iterable[slice | int]) -> Any:
     """The index that applies `slices` to a tensor's last axes."""
     return (..., *slices)
 
@@ -183,9 +184,12 @@ class Convolution(Layer):
         return _source_of(self._in_input(box), extent, "constant")
 
     def run(self, inputs: Sequence[Part], box: Box) -> Tensor:
+        return self.without_padding(_padded(inputs[0], self._in_input(box), "constant", None))
+
+    def without_padding(self, values: Tensor) -> Tensor:
+        """The convolution of `values` wherever the kernel fits."""
         ndim = len(self.stride)
-        values = _padded(inputs[0], self._in_input(box), "constant", None).to(self.weight.dtype)
-        values = values.contiguous(memory_format=LAYOUTS.get(ndim, torch.contiguous_format))
+        values = values.to(self.weight.dtype).contiguous(memory_format=LAYOUTS.get(ndim, torch.contiguous_format))
         if values.is_cpu and torch.backends.mkldnn.is_available():
             # Left to choose, torch takes a kernel that is several times slower for a volume with few channels.
             return torch.mkldnn_convolution(
@@ -199,6 +203,44 @@ class Convolution(Layer):
             span = (self.weight.shape[2 + axis] - 1) * self.dilation[axis] + 1
             lo.append(box.lo[axis] * stride - padding)
             hi.append((box.hi[axis] - 1) * stride - padding + span)
+        return Box(tuple(lo), tuple(hi))
+
+
+@dataclass(frozen=True, eq=False)
+class Interleaved(Layer):
+    """A convolution of which each output voxel holds, in its channels, a whole `cell` of this layer's output.
+
+    It stands for one that has `padding`, and whose input has each voxel repeated `repeats` times.
+    """
+
+    convolution: Convolution
+    cell: Shape
+    repeats: Shape
+    padding: Shape
+
+    def needs(self, box: Box, extent: Shape) -> Box:
+        return _source_of(self._in_input(box), extent, "constant")
+
+    def run(self, inputs: Sequence[Part], box: Box) -> Tensor:
+        read = self._in_input(box)
+        cells = self.convolution.without_padding(_padded(inputs[0], read, "constant", None))
+        ndim = len(self.cell)
+        counts = cells.shape[2:]
+        # From (batch, *counts, *cell, channels), each axis of the cell goes behind its axis of counts.
+        cells = cells.movedim(1, -1).unflatten(-1, (*self.cell, -1))
+        order = [axis for first in range(1, 1 + ndim) for axis in (first, first + ndim)]
+        shape = Box.of(counts).scale(self.cell).hi
+        values: Tensor = cells.permute(0, *order, -1).reshape(len(cells), *shape, -1).movedim(-1, 1)
+        origin = tuple(n * times + width for n, times, width in zip(read.lo, self.repeats, self.padding, strict=True))
+        return values[last_axes(box.within(Box(origin, origin)))]
+
+    def _in_input(self, box: Box) -> Box:
+        lo, hi = [], []
+        for axis, (side, times, width) in enumerate(zip(self.cell, self.repeats, self.padding, strict=True)):
+            first = (box.lo[axis] - width) // times
+            count = math.ceil((box.hi[axis] - width - first * times) / side)
+            lo.append(first)
+            hi.append(first + (count - 1) * self.convolution.stride[axis] + self.convolution.weight.shape[2 + axis])
         return Box(tuple(lo), tuple(hi))
 
 
@@ -233,11 +275,6 @@ class Resampled(Layer):
 
 class Repeated(Resampled):
     """Upsampling that repeats each voxel."""
-
-
-def transposed_convolution_axis(span: int, stride: int, padding: int) -> Resampling:
-    """The window must hold the inputs of an output, and be long enough to give that output once its padding is cut."""
-    return Resampling(1, stride, max(span - stride - padding, 0), padding + max(stride + padding - span, 0))
 
 
 def _source_of(box: Box, extent: Shape, mode: str) -> Box:

@@ -25,7 +25,6 @@ from cascade_dask.detectors.torch.graph.layers import (
     Slot,
     Whole,
     replaced,
-    transposed_convolution_axis,
 )
 from cascade_dask.geometry import Shape
 
@@ -46,7 +45,7 @@ def function_name(function: Callable[..., Any]) -> str:
 
 
 def parse(call: Call, inputs: Sequence[Tensor], output: Tensor, ndim: int) -> Layer | None:
-    """The layer for a call on `inputs` that gave `output`, or None if it changes nothing."""
+    """The layer for a call on `inputs` that gave `output`, or None if that equals the first input."""
     name = function_name(call.function)
     if output is inputs[0] and _SAME_VALUES.fullmatch(name) and not _is_training(call):
         return None
@@ -205,10 +204,12 @@ class _Parser:
         groups: int = 1,
         dilation: Any = 1,
     ) -> Layer:
+        axes = []
         spans = self._spans(weight.shape[2:], dilation)
-        return Resampled(
-            self.call, tuple(map(transposed_convolution_axis, spans, self._each(stride), self._each(padding)))
-        )
+        for span, step, width in zip(spans, self._each(stride), self._each(padding), strict=True):
+            # The window holds an output's inputs, and is long enough to give that output once its padding is cut.
+            axes.append(Resampling(1, step, max(span - step - width, 0), width + max(step + width - span, 0)))
+        return Resampled(self.call, tuple(axes))
 
     def max_pool(
         self, _: Slot, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, *__: Any, **___: Any

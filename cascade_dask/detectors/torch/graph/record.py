@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from cascade_dask.detectors.torch.graph.layers import Call, Layer, Slot, replaced
 from cascade_dask.detectors.torch.graph.parse import function_name, parse
@@ -54,12 +55,12 @@ def record(forward: Callable[[Tensor], Any], example: Tensor) -> Recording:
     """What `forward` does with `example`, which has the axes (batch, channels, *spatial)."""
     with _Recorder(example) as recorder:
         output = forward(example)
-    if id(output) not in recorder.node_of:
+    if output not in recorder.node_of:
         raise NotRecordable("its output does not come from calls of torch's functions, as TorchScript's does not")
     # The module may have caught the error.
     if recorder.problem is not None:
         raise recorder.problem
-    return Recording(recorder.nodes, recorder.node_of[id(output)], tuple(recorder.extents))
+    return Recording(recorder.nodes, recorder.node_of[output], tuple(recorder.extents))
 
 
 class _Recorder(torch.overrides.TorchFunctionMode):
@@ -70,16 +71,16 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         self.ndim = example.ndim - 2
         self.nodes: list[Node] = []
         self.extents: list[Shape] = []
-        self.node_of: dict[int, Node] = {}
+        # Weak, since a program with a fixed batch runs on real tensors, which would not all fit in memory.
+        self.node_of = WeakIdKeyDictionary()
         self.problem: NotRecordable | None = None
-        self._tensors: list[Tensor] = []  # Held, so that no id is used twice.
         self._add(None, [], example)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs: list[Tensor] = []
 
         def as_slot(value: Any) -> Any:
-            if id(value) not in self.node_of:
+            if not isinstance(value, Tensor) or value not in self.node_of:
                 return value
             inputs.append(value)
             return Slot(len(inputs) - 1)
@@ -95,18 +96,14 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         if layer := parse(call, inputs, output, self.ndim):
             self._add(layer, inputs, output)
         else:
-            self._hold(output, self.node_of[id(inputs[0])])
+            self.node_of[output] = self.node_of[inputs[0]]
         return output
 
     def _add(self, layer: Layer | None, inputs: list[Tensor], output: Tensor) -> None:
-        node = Node(layer, tuple(self.node_of[id(tensor)] for tensor in inputs), len(self.nodes))
+        node = Node(layer, tuple(self.node_of[tensor] for tensor in inputs), len(self.nodes))
         self.nodes.append(node)
         self.extents.append(tuple(output.shape[-self.ndim :]) if output.ndim > self.ndim else ())
-        self._hold(output, node)
-
-    def _hold(self, tensor: Tensor, node: Node) -> None:
-        self._tensors.append(tensor)
-        self.node_of[id(tensor)] = node
+        self.node_of[output] = node
 
 
 def _are_equal(a: Any, b: Any) -> bool:

@@ -8,10 +8,8 @@ import itertools
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from cascade_dask.detectors.torch.graph.layers import (
     LAYOUTS,
@@ -19,18 +17,18 @@ from cascade_dask.detectors.torch.graph.layers import (
     Call,
     Concatenation,
     Convolution,
+    Interleaved,
     Pointwise,
     Repeated,
-    Resampled,
     Slot,
     last_axes,
-    transposed_convolution_axis,
 )
 from cascade_dask.detectors.torch.graph.record import Node, Recording
-from cascade_dask.geometry import Box
+from cascade_dask.geometry import Box, Shape
 
-_TRANSPOSED = {1: functional.conv_transpose1d, 2: functional.conv_transpose2d, 3: functional.conv_transpose3d}
 _ADD = Pointwise(Call(Tensor.add_, (Slot(0), Slot(1)), {}, writes_input=True))
+_WIDEST_CELL = 4
+"""Past this, a wider cell saves little, and its longer kernel reads more."""
 
 Rule = Callable[[Node], list[Node]]
 """Gives the nodes that replace one, in order. The last has its output."""
@@ -39,8 +37,8 @@ Rule = Callable[[Node], list[Node]]
 def rewritten(recording: Recording, dtype: torch.dtype, device: torch.device) -> list[Node]:
     """The nodes that the output needs, in order, with convolutions that compute in `dtype`."""
     rules: list[Rule] = [_fold_batch_norm]
-    if device.type == "cpu":  # It has not been timed on a GPU.
-        rules.append(_skip_repeated_voxels)
+    if device.type == "cpu":  # These have not been timed on a GPU.
+        rules += [_skip_repeated_voxels, _fill_vectors]
     rules.append(functools.partial(_cast, dtype))
     nodes = _needed_for(recording.output, recording.nodes)
     for rule in rules:
@@ -74,7 +72,7 @@ def _fold_batch_norm(node: Node) -> list[Node]:
 
 
 def _skip_repeated_voxels(node: Node) -> list[Node]:
-    """A convolution of repeated voxels is a transposed convolution of the voxels themselves.
+    """A convolution of repeated voxels is a smaller convolution of the voxels themselves, for each of the copies.
 
     In a U-Net's decoder that takes 4/9 of the multiplications in 2D, and 8/27 in 3D. Channels that were joined to the
     repeated ones get a convolution of their own, and the results are added.
@@ -93,41 +91,61 @@ def _skip_repeated_voxels(node: Node) -> list[Node]:
     for part, weight in sorted(zip(parts, weights, strict=True), key=lambda pair: isinstance(pair[0].layer, Repeated)):
         share = dataclasses.replace(convolution, weight=weight, bias=None if nodes else convolution.bias)
         if isinstance(part.layer, Repeated):
-            term = Node(_transposed(share, part.layer), part.inputs, node.tensor)
+            repeats = tuple(axis.up for axis in part.layer.axes)
+            term = Node(_interleaved(share, repeats, repeats), part.inputs, node.tensor)
         else:
             term = Node(share, (part,), node.tensor)
         nodes += [term, Node(_ADD, (nodes[-1], term), node.tensor)] if nodes else [term]
     return nodes
 
 
+def _fill_vectors(node: Node) -> list[Node]:
+    """A processor computes a vector of output channels at once. With few channels, neighbours can share one."""
+    convolution = node.layer
+    if not isinstance(convolution, Convolution) or not _is_plain(convolution):
+        return [node]
+    lanes = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+    width = min(lanes // len(convolution.weight), _WIDEST_CELL)
+    if width < 2 or convolution.weight.shape[-1] == 1:
+        return [node]
+    ones = (1,) * len(convolution.stride)
+    return [dataclasses.replace(node, layer=_interleaved(convolution, (*ones[1:], width), ones))]
+
+
 def _is_plain(convolution: Convolution) -> bool:
-    """Whether it has no stride, dilation or groups, and an odd kernel that is longer than 1 and than its padding."""
-    kernel = convolution.weight.shape[2:]
-    fits = all(size % 2 and width < size for size, width in zip(kernel, convolution.padding, strict=True))
-    return fits and math.prod(kernel) > 1 and max(*convolution.stride, *convolution.dilation, convolution.groups) == 1
+    """Whether it has a kernel of several voxels, and no stride, dilation or groups."""
+    has_no_gaps = max(*convolution.stride, *convolution.dilation, convolution.groups) == 1
+    return has_no_gaps and math.prod(convolution.weight.shape[2:]) > 1
 
 
-def _transposed(convolution: Convolution, repeated: Repeated) -> Resampled:
-    """The transposed convolution that equals `repeated` and then `convolution`."""
-    kernel = convolution.weight.shape[2:]
-    factors = tuple(axis.up for axis in repeated.axes)
-    spans = [size + factor - 1 for size, factor in zip(kernel, factors, strict=True)]
-    mirrored = convolution.weight.transpose(0, 1).flip(list(range(2, 2 + len(kernel))))
-    weight = mirrored.new_zeros((*mirrored.shape[:2], *spans))
-    for shift in itertools.product(*map(range, factors)):
-        weight[last_axes(Box.between(shift, np.add(shift, kernel)).slices)] += mirrored
-    padding = tuple(size - 1 - width for size, width in zip(kernel, convolution.padding, strict=True))
-    call = Call(_TRANSPOSED[len(kernel)], (Slot(0), _laid_out(weight), convolution.bias, factors, padding), {})
-    return Resampled(call, tuple(map(transposed_convolution_axis, spans, factors, padding)))
+def _interleaved(convolution: Convolution, cell: Shape, repeats: Shape) -> Interleaved:
+    """`convolution`, of voxels that are each repeated `repeats` times, computed a `cell` of outputs at a time."""
+    outputs, inputs, *kernel = convolution.weight.shape
+    taps = [(side + size - 2) // times + 1 for side, size, times in zip(cell, kernel, repeats, strict=True)]
+    weight = convolution.weight.new_zeros((*cell, *taps, outputs, inputs))
+    for place, tap in itertools.product(Box.of(cell).points(), Box.of(kernel).points()):
+        source = [(offset + step) // times for offset, step, times in zip(place, tap, repeats, strict=True)]
+        weight[(*place, *source)] += convolution.weight[last_axes(tap)]
+    weight = weight.movedim((-2, -1), (len(cell), len(cell) + 1)).flatten(0, len(cell))
+    bias = None if convolution.bias is None else convolution.bias.repeat(math.prod(cell))
+    stride = tuple(side // times for side, times in zip(cell, repeats, strict=True))
+    for_cells = dataclasses.replace(convolution, weight=weight, bias=bias, stride=stride)
+    return Interleaved(for_cells, cell, repeats, convolution.padding)
 
 
 def _cast(dtype: torch.dtype, node: Node) -> list[Node]:
     """A convolution's weights are converted once, and not in every call."""
-    if not isinstance(node.layer, Convolution):
-        return [node]
-    weight = _laid_out(node.layer.weight.to(dtype))
-    bias = None if node.layer.bias is None else node.layer.bias.to(dtype)
-    return [dataclasses.replace(node, layer=dataclasses.replace(node.layer, weight=weight, bias=bias))]
+
+    def cast(convolution: Convolution) -> Convolution:
+        bias = None if convolution.bias is None else convolution.bias.to(dtype)
+        return dataclasses.replace(convolution, weight=_laid_out(convolution.weight.to(dtype)), bias=bias)
+
+    layer = node.layer
+    if isinstance(layer, Convolution):
+        layer = cast(layer)
+    elif isinstance(layer, Interleaved):
+        layer = dataclasses.replace(layer, convolution=cast(layer.convolution))
+    return [dataclasses.replace(node, layer=layer)]
 
 
 def _laid_out(weight: Tensor) -> Tensor:
