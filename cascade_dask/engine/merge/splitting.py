@@ -19,6 +19,7 @@ from cascade_dask.engine.merge.leaves import LeafInput
 from cascade_dask.engine.merge.numbering import CountFrom, Leaf, input_ids
 from cascade_dask.engine.restriction import wanted
 from cascade_dask.errors import InputError
+from cascade_dask.executor.allocator import release_memory
 from cascade_dask.geometry import Box, Ints, by_value
 from cascade_dask.image import Array
 from cascade_dask.objects import Pieces, Runs
@@ -35,6 +36,7 @@ A voxel takes up to 14 bytes, which leaves a third of a worker's 1 GB for the pr
 RUN_VOXELS = 8
 """Toward that limit, each run counts as so many voxels more."""
 
+_MANY_RUNS = 2**20
 _BATCH_HEIGHT = 255  # No node of a tree is so high, so names and numbers stay distinct.
 
 
@@ -90,7 +92,10 @@ def divide_batch(merge: Merge, batch: Batch, leaves: list[Node]) -> NodeResult:
     measures = stage.object_kind.measures
     objects = merge.closed_rows(batch.closed_by, batch.lo, batch.hi)
     gathered = _gather(merge, batch, leaves, objects)
+    run_count = len(gathered.start)
+    _release_after(run_count)
     changes, part_after = _divide(merge, batch, leaves, objects, gathered)
+    _release_after(run_count)
     arrays: dict[str, Array] = {}
     run_parts, pieces, piece_parts = [], [], []
     for leaf in leaves:
@@ -101,15 +106,25 @@ def divide_batch(merge: Merge, batch: Batch, leaves: list[Node]) -> NodeResult:
         found = runs.pieces(stage.raster, measures)
         pieces.append(found.flagged(IS_WANTED, wanted(merge.plan, found.lo, found.hi)).combine(owners, measures))
         piece_parts.append(parts_here)
-        run_parts.append(runs["label"])
+        run_parts.append(runs["label"].astype(np.int32))  # A part's number is below `MAX_VOXELS`.
         arrays |= Runs({"start": runs.start, "stop": runs.stop}).as_arrays(f"{leaf.name}.")
     del gathered
+    _release_after(run_count)
     all_parts, owners = np.unique(np.concatenate(piece_parts), return_inverse=True)
     parts = Pieces.concatenate(pieces).combine(owners, measures)
-    arrays["owners"] = np.searchsorted(all_parts, np.concatenate(run_parts))
+    arrays["owners"] = np.concatenate([np.searchsorted(all_parts, labels).astype(np.int32) for labels in run_parts])
     arrays["firsts"] = np.cumsum([0, *map(len, run_parts)])
     arrays["opened"] = np.empty(0, np.int64)
-    return merge.save_node(batch.node, parts, parts.are_kept(stage.min_size), arrays)
+    result = merge.save_node(batch.node, parts, parts.are_kept(stage.min_size), arrays)
+    del arrays, run_parts
+    _release_after(run_count)
+    return result
+
+
+def _release_after(runs: int) -> None:
+    """The large arrays of one step leave holes in the heap that those of the next do not fit."""
+    if runs > _MANY_RUNS:
+        release_memory()
 
 
 @dataclass(frozen=True)
