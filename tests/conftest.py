@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Several processes run tests at once, and torch's threads would spin while they wait for each other's cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -171,6 +171,7 @@ def test_bad_regions(run, region):
 
 
 def test_a_worker_that_dies_holding_a_finished_result_is_replaced(run, monkeypatch):
+    import dask
     from distributed import Client
 
     gather, killed = Client._gather, []
@@ -182,7 +183,8 @@ def test_a_worker_that_dies_holding_a_finished_result_is_replaced(run, monkeypat
         return await gather(client, *args, **options)
 
     monkeypatch.setattr(Client, "_gather", kill_first)
-    result = run(STAGES, blobs((64, 64)), client=None, workers=1)
+    with dask.config.set({"distributed.comm.timeouts.connect": "3s"}):  # How long Dask asks the dead worker.
+        result = run(STAGES, blobs((64, 64)), client=None, workers=1)
     assert killed and result.summary["objects"] > 0
 
 

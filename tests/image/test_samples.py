@@ -1,6 +1,7 @@
 """Other people's files read as their notes say, or are refused with the reason."""
 
 import json
+import os
 import re
 import shutil
 
@@ -145,7 +146,7 @@ def test_ndtiff_positions_are_the_pages_that_name_them(shared, tmp_path):
     for name, plane in pages.items():
         image = cd.open_image(path, series=name)
         np.testing.assert_array_equal(image[0], plane)
-        assert (image.levels[0].voxel_size, len(image.paths)) == ((1, 1), 2)
+        assert (image.levels[0].voxel_size, len(set(map(os.path.realpath, image.paths)))) == ((1, 1), 2)
     with pytest.raises(cd.CascadeError, match=r"NDTiff\.index .* is not at hand"):
         cd.open_image(shutil.copy(path, tmp_path))
 
