@@ -15,6 +15,9 @@ from typing import Any
 
 from cascade_dask.executor.logs import show_logs
 
+_DRIVER_END_S = 1.0
+"""How long after its scheduler's sockets a dying driver's pipe may close."""
+
 
 async def _serve(settings: dict[str, Any]) -> None:
     from distributed import Worker
@@ -33,10 +36,11 @@ async def _serve(settings: dict[str, Any]) -> None:
         await worker.finished()
 
 
-def _end_with_driver(scratch: str) -> None:
+def _end_with_driver(scratch: str, driver_has_ended: threading.Event) -> None:
     # Not through sys.stdin, whose lock a child forked by the detector would inherit and wait on.
     while os.read(0, 1):
         pass
+    driver_has_ended.set()
     shutil.rmtree(scratch, ignore_errors=True)  # A driver that was killed could not, and it may hold a whole image.
     os._exit(0)
 
@@ -49,8 +53,15 @@ def main() -> None:
             importlib.import_module(arg)
     if line := sys.stdin.readline():
         settings = json.loads(line)
-        threading.Thread(target=_end_with_driver, args=(settings["scratch"],), daemon=True).start()
-        asyncio.run(_serve(settings))
+        driver_has_ended = threading.Event()
+        watcher = threading.Thread(target=_end_with_driver, args=(settings["scratch"], driver_has_ended), daemon=True)
+        watcher.start()
+        try:
+            asyncio.run(_serve(settings))
+        finally:
+            # A killed driver takes its scheduler with it, and the worker may notice that first.
+            if driver_has_ended.wait(_DRIVER_END_S):
+                watcher.join()
 
 
 if __name__ == "__main__":
