@@ -9,7 +9,7 @@ demo: .venv/.base
 # Many tests start Python, which would compile the package each time where PYTHONDONTWRITEBYTECODE is set.
 test: lint
 	$(BIN)/python -m compileall -q cascade_dask
-	$(BIN)/pytest -n 3 --dist loadfile --durations 15
+	$(BIN)/pytest -n 2 --dist loadfile --durations 15
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import xxhash
 
+from cascade_dask.detectors.fingerprint.syntax import syntax_tree
 from cascade_dask.detectors.recipe_modules import process_path
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -129,7 +130,7 @@ def imported(module: str, names: list[str], level: int, package: str) -> list[st
 def parsed(text: bytes) -> ParsedModule:
     """A module's source. What is not Python, such as a compiled module, has an empty tree and its bytes' digest."""
     try:
-        tree = ast.parse(text)
+        tree = syntax_tree(text)
         tree.body = [statement for statement in tree.body if not _is_main_guard(statement)]
         for node in ast.walk(tree):
             is_documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)

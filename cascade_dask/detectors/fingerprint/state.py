@@ -11,6 +11,8 @@ from contextlib import suppress
 from types import CodeType
 from typing import Any
 
+from cascade_dask.detectors.fingerprint.syntax import syntax_tree
+
 _ADDING_METHODS = {"append", "add", "extend"}
 _CHANGING_METHODS = {*_ADDING_METHODS, "update", "setdefault", "pop", "popitem", "insert", "remove", "clear", "put"}
 _FILES_HELD = 64
@@ -28,7 +30,7 @@ def _functions(text: str) -> dict[tuple[str, int], list[Any]]:
     """The functions in a file's text, by their name and first line."""
     found: dict[tuple[str, int], list[Any]] = {}
     with suppress(SyntaxError, ValueError, RecursionError):
-        for node in ast.walk(ast.parse(text)):
+        for node in ast.walk(syntax_tree(text)):
             if isinstance(node, ast.Lambda):
                 found.setdefault(("<lambda>", node.lineno), []).append(node)
             elif isinstance(node, ast.FunctionDef):

@@ -131,7 +131,7 @@ class Network(Scorer):
         count = len(inputs) // 2
         self.batch_voxels = min(self.batch_voxels, count * math.prod(inputs[0].voxels.shape[1:]))
         torch.cuda.empty_cache()
-        return self._launch(inputs[:count], half) + self._launch(inputs[count:], half)
+        return [batch for smaller in self._batches(inputs) for batch in self._launch(smaller, half)]
 
     @torch.inference_mode()
     def _forward(self, inputs: list[Patch], half: torch.dtype | None) -> _Batch:
