@@ -38,6 +38,19 @@ class _Unset(float):
 _UNSET = _Unset(0.5)
 
 
+class _DetectorField:
+    """A field that is given a detector, a module or a function, and holds a detector."""
+
+    def __get__(self, stage: Stage | None, owner: type) -> Detector:
+        if stage is None:
+            raise AttributeError("detector")  # This tells the dataclass that the field has no default.
+        detector: Detector = vars(stage)["detector"]
+        return detector
+
+    def __set__(self, stage: Stage, value: Detector | Callable[..., Any]) -> None:
+        vars(stage)["detector"] = as_detector(value)
+
+
 @dataclass(frozen=True)
 class Stage:
     """A detector at a level of the pyramid.
@@ -74,7 +87,7 @@ class Stage:
         then divided.
     """
 
-    detector: Detector | Callable[..., Any]
+    detector: _DetectorField = _DetectorField()
     level: int | str = 0
     threshold: float = _UNSET
     _: KW_ONLY
@@ -89,10 +102,9 @@ class Stage:
     split: float | str | Sequence[float | str] | None = None
 
     def __post_init__(self) -> None:
-        detector = as_detector(self.detector)
+        detector = self.detector
         threshold = detector.threshold if self.threshold is _UNSET else self.threshold
         clean: dict[str, Any] = {
-            "detector": detector,
             "threshold": validation.number("threshold", threshold),
             "downsample": validation.choice("downsample", self.downsample, ("mean", "max")),
             "level": _count_or_size("level", self.level),
@@ -113,16 +125,13 @@ class Stage:
         for key, value in clean.items():
             object.__setattr__(self, key, value)
 
-    @property
-    def model(self) -> Detector:
-        """`detector`, typed as what it has become."""
-        return as_detector(self.detector)
-
     def settings(self) -> dict[str, Any]:
         """The keys of this stage in a recipe."""
         values = {key.name: getattr(self, key.name) for key in dataclasses.fields(self)}
         del values["detector"]
-        return {key: value for key, value in values.items() if value is not None} | {"detector": self.model.settings()}
+        return {key: value for key, value in values.items() if value is not None} | {
+            "detector": self.detector.settings()
+        }
 
 
 @dataclass(frozen=True)
@@ -176,7 +185,7 @@ class Cascade:
             raise InputError('the audit counts whole objects, which rule = "chunk" can cut. Leave out one of them.')
         if any(stage.accept is not None for stage in (*stages[:-2], stages[-1])):
             raise InputError("accept belongs to the last gate, the stage before the last")
-        if stages[-1].model.finds_boxes and any(stage.accept is not None for stage in stages):
+        if stages[-1].detector.finds_boxes and any(stage.accept is not None for stage in stages):
             raise InputError("accept fills blocks with foreground, but the last stage gives boxes. Leave accept out.")
 
     @property
@@ -188,7 +197,7 @@ class Cascade:
     @property
     def restricting(self) -> list[int]:
         """The gates that are masks, which an object must touch to count."""
-        return [i for i, gate in enumerate(self.stages[:-1]) if gate.model.restricts]
+        return [i for i, gate in enumerate(self.stages[:-1]) if gate.detector.restricts]
 
     def dense(self) -> Cascade:
         """The last stage without its gates. A mask that restricts says what to count, so it stays."""

@@ -59,7 +59,7 @@ def as_cascade(cascade: Any) -> Cascade:
 
 def cascade_files(cascade: Cascade) -> list[str]:
     """The files and folders that a cascade's detectors read."""
-    return [file for stage in cascade.stages for file in stage.model.files()]
+    return [file for stage in cascade.stages for file in stage.detector.files()]
 
 
 def save_cascade(cascade: Cascade, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -79,7 +79,7 @@ def save_cascade(cascade: Cascade, path: str | os.PathLike[str], *, overwrite: b
     folder = file.parent
     content = cascade.settings()
     for index, (stage, settings) in enumerate(zip(cascade.stages, content["stage"], strict=True)):
-        target, source = (getattr(stage.model, key, None) for key in ("target", "path"))
+        target, source = (getattr(stage.detector, key, None) for key in ("target", "path"))
         if not isinstance(target, Target | None) or not isinstance(source, str | os.PathLike | None):
             raise InputError(f"stage {index}: the detector is an object in memory, which a recipe cannot name")
         if target is not None and target.file is not None and target.file != folder / f"{target.module}.py":

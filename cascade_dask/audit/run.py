@@ -51,7 +51,7 @@ class _Audit:
         started: The monotonic clock when the audit began.
     """
 
-    plan: StagePlan
+    stage_plan: StagePlan
     coverage: Coverage
     sample: Sample
     examined: BlockSet
@@ -125,11 +125,15 @@ def _run_blocks(executor: Executor, store: RunStore, plan: Plan, coverage: Cover
     return _Audit(last, coverage, sample, scan.examined, missed, table, accepted, started)
 
 
-def _check_accepted(executor: Executor, plan: StagePlan, accepted: BlockSet, count: int, seed: int) -> _AcceptedCheck:
+def _check_accepted(
+    executor: Executor, stage_plan: StagePlan, accepted: BlockSet, count: int, seed: int
+) -> _AcceptedCheck:
     """Run the last stage on up to `count` of the blocks that were accepted without it."""
     blocks = np.random.default_rng(seed).choice(accepted.ids(), min(count, len(accepted)), replace=False)
-    digests = executor.map(digest_block, [(plan, block) for block in blocks.tolist()], plan.stage.detector.uses_gpu)
-    lo, hi = plan.tiling.blocks.bounds(blocks)
+    digests = executor.map(
+        digest_block, [(stage_plan, block) for block in blocks.tolist()], stage_plan.stage.detector.uses_gpu
+    )
+    lo, hi = stage_plan.tiling.blocks.bounds(blocks)
     voxels = int((hi - lo).prod(axis=1).sum())
     return _AcceptedCheck(len(blocks), sum(digest.voxels for digest in digests) / voxels)
 
@@ -138,7 +142,7 @@ def _write(store: RunStore, audit: _Audit) -> AuditSummary:
     """Write the missed objects and the last stage's mask, and give the summary's `audit`."""
     _write_missed(store, audit)
     audited = audit.examined - audit.coverage.covered()
-    store.write_mask(audit.plan, audit.coverage.blocks | {Reason.AUDITED: audited})
+    store.write_mask(audit.stage_plan, audit.coverage.blocks | {Reason.AUDITED: audited})
     summary = _summarize(audit)
     store.progress.finish(f"{summary['blocks']:,} skipped blocks, {summary['missed_objects']:,} missed objects")
     return summary
@@ -160,7 +164,7 @@ def _summarize(audit: _Audit) -> AuditSummary:
     coverage = audit.coverage
     missed_count = len(audit.missed_ids)
     # An object is shared only among its blocks in scope, since no others could have been drawn.
-    missed_in_scope = audit.missed.where(in_scope(audit.plan, coverage.within, audit.missed.block))
+    missed_in_scope = audit.missed.where(in_scope(audit.stage_plan, coverage.within, audit.missed.block))
     held = estimate.objects_per_block(sample.blocks, missed_in_scope)
     recall = estimate.recall(coverage.objects, missed_count, sample.weights, held, coverage.crowding)
     summary: AuditSummary = {
@@ -186,7 +190,7 @@ def _notes(audit: _Audit, recall: estimate.Recall) -> list[str]:
     sample = audit.sample
     coverage = audit.coverage
     notes = []
-    if audit.plan.masks:
+    if audit.stage_plan.masks:
         notes.append("The run and its audit count only the objects that touch the mask.")
     if recall.is_wide:
         needed = estimate.blocks_to_narrow(coverage.objects, recall.missed, sample, coverage.crowding)

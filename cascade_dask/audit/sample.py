@@ -49,24 +49,24 @@ def sample_size(share: float, blocks_run: int) -> int:
     return max(math.ceil(share * max(blocks_run, 1)), _FEWEST_BLOCKS)
 
 
-def in_scope(plan: StagePlan, within: BlockSet | None, blocks: Ints) -> Array:
+def in_scope(stage_plan: StagePlan, within: BlockSet | None, blocks: Ints) -> Array:
     """Which of `blocks` the audit's figures cover: those `within` the masks if there are any, or else in the region."""
     if within is None:
-        return plan.region_blocks.holds(plan.tiling.blocks.indices(blocks))
+        return stage_plan.region_blocks.holds(stage_plan.tiling.blocks.indices(blocks))
     return within.holds(blocks)
 
 
 def draw(
-    plan: StagePlan, examined: BlockSet, near: Ints, count: int, seed: int, within: BlockSet | None = None
+    stage_plan: StagePlan, examined: BlockSet, near: Ints, count: int, seed: int, within: BlockSet | None = None
 ) -> Sample:
     """A sample of `count` of the blocks in scope that were not `examined`, or all if there are fewer.
 
     `near` are the gate's near misses, nearest first. The strata are the nearest, the runners-up, and all the rest.
     """
     random = np.random.default_rng(seed)
-    skipped = _count_skipped(plan, examined, within)
+    skipped = _count_skipped(stage_plan, examined, within)
     count = min(count, skipped)
-    near = near[in_scope(plan, within, near) & ~examined.holds(near)]
+    near = near[in_scope(stage_plan, within, near) & ~examined.holds(near)]
 
     stratum_count = int(count * _NEAREST_SHARE)
     nearest = near[:stratum_count]
@@ -79,36 +79,40 @@ def draw(
     apart = np.concatenate([nearest, runners_up])
     rest = skipped - len(apart)
     wanted = min(count - len(nearest) - len(drawn_runners_up), rest)
-    if within is None and rest >= _REJECTION_SHARE * plan.region_blocks.size and wanted <= _REJECTION_SHARE * rest:
-        even = _draw_by_rejection(plan, examined, apart, wanted, random)
+    if (
+        within is None
+        and rest >= _REJECTION_SHARE * stage_plan.region_blocks.size
+        and wanted <= _REJECTION_SHARE * rest
+    ):
+        even = _draw_by_rejection(stage_plan, examined, apart, wanted, random)
     else:
-        scope = BlockSet.covering(plan.tiling, plan.extent) if within is None else within
-        even = (scope - examined - BlockSet.of(plan.tiling, apart)).sample(wanted, random)
+        scope = BlockSet.covering(stage_plan.tiling, stage_plan.extent) if within is None else within
+        even = (scope - examined - BlockSet.of(stage_plan.tiling, apart)).sample(wanted, random)
 
     strata = [_Stratum(nearest, len(nearest)), _Stratum(drawn_runners_up, len(runners_up)), _Stratum(even, rest)]
     blocks = np.concatenate([stratum.drawn for stratum in strata])
     return Sample(blocks, np.concatenate([stratum.weights for stratum in strata]), skipped)
 
 
-def _count_skipped(plan: StagePlan, examined: BlockSet, within: BlockSet | None) -> int:
+def _count_skipped(stage_plan: StagePlan, examined: BlockSet, within: BlockSet | None) -> int:
     if within is not None:
         return len(within - examined)
-    if plan.area is None:
-        return plan.region_blocks.size - len(examined)
+    if stage_plan.area is None:
+        return stage_plan.region_blocks.size - len(examined)
     # Following can lead out of a region.
-    return plan.region_blocks.size - int(in_scope(plan, None, examined.ids()).sum())
+    return stage_plan.region_blocks.size - int(in_scope(stage_plan, None, examined.ids()).sum())
 
 
 def _draw_by_rejection(
-    plan: StagePlan, examined: BlockSet, apart: Ints, count: int, random: np.random.Generator
+    stage_plan: StagePlan, examined: BlockSet, apart: Ints, count: int, random: np.random.Generator
 ) -> Ints:
     """An even draw from the region's other blocks, which does not list them: a huge image has too many."""
-    region = plan.region_blocks
+    region = stage_plan.region_blocks
     # The size of a batch of tries affects only the time, and which blocks a seed gives.
     tries = 2 * count + 8
     blocks = np.empty(0, np.int64)
     while len(blocks) < count:
-        tried = plan.tiling.blocks.ids(random.integers(region.lo, region.hi, (tries, len(region.lo))))
+        tried = stage_plan.tiling.blocks.ids(random.integers(region.lo, region.hi, (tries, len(region.lo))))
         blocks = np.concatenate([blocks, tried[~examined.holds(tried) & ~np.isin(tried, apart)]])
         _, first_places = np.unique(blocks, return_index=True)
         blocks = blocks[np.sort(first_places)]

@@ -16,21 +16,21 @@ _WORTH_CHANGING = 0.8
 """Another block costs a second calibration, so it must bring the cost down to this share. A guess."""
 
 
-def cost_per_voxel(plan: StagePlan) -> float:
+def cost_per_voxel(stage_plan: StagePlan) -> float:
     """What the stage costs for each voxel of a block, counted in voxels read."""
-    block = plan.tiling.blocks.cell
-    return _call_cost(plan, block) / math.prod(block)
+    block = stage_plan.tiling.blocks.cell
+    return _call_cost(stage_plan, block) / math.prod(block)
 
 
-def better_block(plan: StagePlan, object_size: Array) -> Shape | None:
+def better_block(stage_plan: StagePlan, object_size: Array) -> Shape | None:
     """A block that costs much less for each object than the plan's, if there is one.
 
     Small blocks fit closely round an object, and large ones spend less on halos.
     """
-    present = plan.tiling.blocks.cell
-    level_shape = plan.stage.level.shape
-    align = np.array(plan.window.align)
-    is_scorer_axis = np.arange(len(present)) >= len(present) - plan.window.ndim
+    present = stage_plan.tiling.blocks.cell
+    level_shape = stage_plan.stage.level.shape
+    align = np.array(stage_plan.window.align)
+    is_scorer_axis = np.arange(len(present)) >= len(present) - stage_plan.window.ndim
 
     def scaled(factor: float) -> Shape:
         sides = np.minimum(np.ceil(np.multiply(present, factor) / align) * align, level_shape)
@@ -39,12 +39,12 @@ def better_block(plan: StagePlan, object_size: Array) -> Shape | None:
     def cost_per_object(block: Shape) -> float:
         # An object at a random place touches this many blocks along each axis, on average.
         touched = np.minimum(1 + object_size / block, np.ceil(np.divide(level_shape, block)))
-        return float(touched.prod()) * _call_cost(plan, block)
+        return float(touched.prod()) * _call_cost(stage_plan, block)
 
     best = min(map(scaled, _FACTORS), key=cost_per_object)
     return best if cost_per_object(best) < _WORTH_CHANGING * cost_per_object(present) else None
 
 
-def _call_cost(plan: StagePlan, block: Shape) -> float:
-    with_halo = np.minimum(np.add(block, np.multiply(plan.window.halo, 2)), plan.stage.level.shape)
+def _call_cost(stage_plan: StagePlan, block: Shape) -> float:
+    with_halo = np.minimum(np.add(block, np.multiply(stage_plan.window.halo, 2)), stage_plan.stage.level.shape)
     return float(with_halo.prod()) + _CALL_VOXELS

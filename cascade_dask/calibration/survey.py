@@ -71,12 +71,14 @@ class Survey:
 
     def gate_scores(self, gate: Stage, margins: Sequence[Shape]) -> Array:
         """A row for each margin."""
-        plan = self._plan_of(gate)
-        return self._score_tiles(score_by_gate, (plan, margins), plan.stage.level_index, gate.model.uses_gpu)
+        stage_plan = self._plan_of(gate)
+        return self._score_tiles(
+            score_by_gate, (stage_plan, margins), stage_plan.stage.level_index, gate.detector.uses_gpu
+        )
 
     def gate_seconds(self, gate: Stage) -> float:
         """The time that a gate takes for each block of the last stage, judged by one block of its own."""
-        seconds = self.executor.call(time_stage, self._plan_of(gate), gpu=gate.model.uses_gpu)
+        seconds = self.executor.call(time_stage, self._plan_of(gate), gpu=gate.detector.uses_gpu)
         return seconds / self.plan.last.region_blocks.size
 
     def gate_block(self, level: int) -> Shape:

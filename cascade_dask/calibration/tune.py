@@ -98,7 +98,7 @@ def _may_state_block(plan: Plan) -> bool:
     Beside a halo, a block makes a stated grid, whose seams no later image would put right.
     """
     last = plan.cascade.stages[-1]
-    halo_may_not_hold = plan.probes[-1].is_global or (last.model.reach_varies and bool(np.any(last.halo)))
+    halo_may_not_hold = plan.probes[-1].is_global or (last.detector.reach_varies and bool(np.any(last.halo)))
     return last.block is None and not halo_may_not_hold
 
 
@@ -106,7 +106,7 @@ def _with_stated_block(plan: Plan) -> Cascade:
     """The plan's cascade, with the block that its last stage was given by default."""
     last = plan.cascade.stages[-1]
     # A function's reach can depend on the objects, so each image measures its own halo.
-    halo = None if last.halo is None or last.model.reach_varies else _spatial(plan, plan.last.window.halo)
+    halo = None if last.halo is None or last.detector.reach_varies else _spatial(plan, plan.last.window.halo)
     block = _spatial(plan, plan.last.tiling.blocks.cell)
     return _with_last(plan.cascade, dataclasses.replace(last, block=block, halo=halo))
 

@@ -56,7 +56,7 @@ def calibrate(
         print_json(figures)
         return
     rows = [
-        [index, stage.model.kind, stage.level, f"{stage.threshold:.5g}", stage.margin, stage.block]
+        [index, stage.detector.kind, stage.level, f"{stage.threshold:.5g}", stage.margin, stage.block]
         for index, stage in enumerate(tuned.stages)
     ]
     print_table(["stage", "detector", "level", "threshold", "margin", "block"], rows)

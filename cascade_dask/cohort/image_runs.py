@@ -91,7 +91,7 @@ class ImageRuns:
                 self._executor = self._open_executor(image)
             except InputError as error:
                 raise SetupError(str(error)) from None
-        detector = self._request.cascade.stages[-1].model
+        detector = self._request.cascade.stages[-1].detector
         # A network's halo is that of its layers, whereas a function's can depend on the objects.
         shares_probe = not detector.states_halo and not detector.reach_varies
         if self._claim.is_new or shares_probe:

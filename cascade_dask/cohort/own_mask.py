@@ -15,7 +15,7 @@ _GATE_VOXELS = 2**24
 
 
 def _mask_gates(cascade: Cascade) -> list[int]:
-    return [index for index, gate in enumerate(cascade.stages[:-1]) if gate.model.is_mask]
+    return [index for index, gate in enumerate(cascade.stages[:-1]) if gate.detector.is_mask]
 
 
 def require_one_mask(cascade: Cascade) -> None:
@@ -34,7 +34,7 @@ def with_own_mask(cascade: Cascade, path: str | None, image: Image) -> Cascade:
     stages = list(cascade.stages)
     if found := _mask_gates(cascade):
         gate = stages[found[0]]
-        stages[found[0]] = dataclasses.replace(gate, detector=dataclasses.replace(cast(Mask, gate.model), path=path))
+        stages[found[0]] = dataclasses.replace(gate, detector=dataclasses.replace(cast(Mask, gate.detector), path=path))
     else:
         levels = image.all_levels()
         small = (index for index, level in enumerate(levels) if math.prod(level.shape) <= _GATE_VOXELS)

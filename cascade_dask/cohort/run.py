@@ -76,7 +76,7 @@ def run_images(
             workload = dataclasses.replace(first, voxels=first.voxels * len(members), keeps_gpus=True, is_light=False)
             executor = stack.enter_context(open_executor(options, workload))
             # A model is loaded once for the whole cohort. A mask may be as large as its image, and goes with it.
-            models = [stage.model for stage in cascade.stages if not stage.model.is_mask]
+            models = [stage.detector for stage in cascade.stages if not stage.detector.is_mask]
             stack.enter_context(on_workers(executor, *models))
             return executor
 

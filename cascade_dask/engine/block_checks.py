@@ -22,24 +22,24 @@ _GPU_FLIPPED_VOXELS = 3
 _CPU_TOLERANCE = 1e-5
 
 
-def digest_block(plan: StagePlan, block: int) -> BlockDigest:
+def digest_block(stage_plan: StagePlan, block: int) -> BlockDigest:
     """Run the detector on one block, and sum up its foreground."""
-    with loaded_scorer(plan.stage) as scorer:
-        detection = detection_for(plan, scorer)
+    with loaded_scorer(stage_plan.stage) as scorer:
+        detection = detection_for(stage_plan, scorer)
         detection.fragments([np.array([block])])
     assert detection.digest is not None
     return detection.digest
 
 
-def verify(executor: Executor, plan: StagePlan, digests: Sequence[BlockDigest], folder: str) -> None:
+def verify(executor: Executor, stage_plan: StagePlan, digests: Sequence[BlockDigest], folder: str) -> None:
     """Refuse to use the run in `folder` if the blocks of `digests` now come out differently."""
-    gpu = plan.stage.detector.uses_gpu
-    again = executor.map(digest_block, [(plan, old.block) for old in digests], gpu)
+    gpu = stage_plan.stage.detector.uses_gpu
+    again = executor.map(digest_block, [(stage_plan, old.block) for old in digests], gpu)
     for old, new in zip(digests, again, strict=True):
         if not _agree(old, new, gpu):
-            box = plan.tiling.blocks.box(old.block).describe(plan.image.axes)
+            box = stage_plan.tiling.blocks.box(old.block).describe(stage_plan.image.axes)
             raise InputError(
-                f"{folder} holds another run: the detector's output has changed in stage {plan.stage.index}, "
+                f"{folder} holds another run: the detector's output has changed in stage {stage_plan.stage.index}, "
                 f"block {box}. Give a new folder, or overwrite (--overwrite) to replace it."
             )
 

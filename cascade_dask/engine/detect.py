@@ -10,7 +10,7 @@ from cascade_dask.errors import RunError
 __all__ = ["Detection", "detection_for"]
 
 
-def detection_for(plan: StagePlan, scorer: Scorer, bad_output: type[Exception] = RunError) -> Detection:
+def detection_for(stage_plan: StagePlan, scorer: Scorer, bad_output: type[Exception] = RunError) -> Detection:
     """The `Detection` that gives the stage's kind of object what it takes."""
-    detection = BoxDetection if plan.stage.object_kind.takes_boxes else ScoreDetection
-    return detection(plan, scorer, bad_output)
+    detection = BoxDetection if stage_plan.stage.object_kind.takes_boxes else ScoreDetection
+    return detection(stage_plan, scorer, bad_output)

@@ -46,8 +46,8 @@ class BoxDetection(Detection):
 
         The second value is the best score among the boxes that the stage's own halo loses in that way.
         """
-        own_halo = self.plan.window.halo
-        outputs = self._run(self._calls([np.array([block])]), self.plan.stage.threshold)
+        own_halo = self.stage_plan.window.halo
+        outputs = self._run(self._calls([np.array([block])]), self.stage_plan.stage.threshold)
         whole = [self._no_boxes]
         for output in self._as_block_boxes([(call, boxes) for call, boxes in outputs if boxes is not None]):
             whole.append(_Boxes(output.corners, output.scores).take(~output.is_cut))
@@ -67,12 +67,12 @@ class BoxDetection(Detection):
         """The first halo around a box's centre with which it is found, or None if it is lost to something else."""
         centre = np.add(voxels.lo, voxels.hi) // 2
         longest = max(2 * max(voxels.shape), _LEAST_WIDER_HALO)
-        halo = self.plan.window.halo
+        halo = self.stage_plan.window.halo
         while True:
             call = self._call_on(block, Box.between(centre, centre + 1), halo)
             if call is None or self._shows(call, corners):
                 return halo
-            if min(halo[-self.plan.window.ndim :]) >= longest:
+            if min(halo[-self.stage_plan.window.ndim :]) >= longest:
                 return None
             halo = self._wider(halo)
 
@@ -80,7 +80,7 @@ class BoxDetection(Detection):
         """Whether a call finds a box, or a cut one that would have its window widened."""
         from cascade_dask.geometry.overlap import overlapping
 
-        boxes = self._run_alone(call, self.plan.stage.threshold)
+        boxes = self._run_alone(call, self.stage_plan.stage.threshold)
         if boxes is None:
             return False
         matches, _, _ = overlapping(corners[None], boxes.corners, _LEAST_MATCH)
@@ -98,7 +98,7 @@ class BoxDetection(Detection):
         if not len(output):
             return None
         boxes = self._meeting_core(call, output)
-        if self.plan.watched_stage is not None and len(boxes.scores):
+        if self.stage_plan.watched_stage is not None and len(boxes.scores):
             self._note_near_misses(call, self._score_map(call, boxes), float(boxes.scores.max()))
         boxes = boxes.take(boxes.scores > threshold)
         if not len(boxes.scores):
@@ -108,7 +108,7 @@ class BoxDetection(Detection):
 
     def _meeting_core(self, call: BlockInput, output: Array) -> _Boxes:
         """The scorer's rows as boxes that are cut to the level, without those that miss the call's core."""
-        ndim, extent = self.plan.window.ndim, self.reader.grid.extent
+        ndim, extent = self.stage_plan.window.ndim, self.reader.grid.extent
         own_lo, own_hi, scores = split_rows(output)
         # On the axes that the detector does not see, a box is as thick as the call.
         corners = np.empty((len(output), 2, len(extent)))
@@ -121,15 +121,15 @@ class BoxDetection(Detection):
         return boxes.take(((lo < call.core.hi) & (hi > call.core.lo) & (lower < upper)).all(axis=1))
 
     def _encode(self, found: list[Found]) -> list[Fragments]:
-        return self.kind.encode(self._as_block_boxes(found), self.plan.tiling)
+        return self.kind.encode(self._as_block_boxes(found), self.stage_plan.tiling)
 
     def _as_block_boxes(self, found: list[Found]) -> Iterator[BlockBoxes]:
         for call, boxes in found:
             # A gate's box need not be whole, since each block flags the part that it sees.
-            if not self.plan.is_gate:
+            if not self.stage_plan.is_gate:
                 call, boxes = self._whole(call, boxes)
             window = call.patch.box.intersect(call.slab.box)
-            intensities = None if self.plan.is_gate else self._intensities(call, window)
+            intensities = None if self.stage_plan.is_gate else self._intensities(call, window)
             yield BlockBoxes(call.block, boxes.corners, boxes.scores, self._are_cut(call, boxes), window, intensities)
 
     def _score_map(self, call: BlockInput, own_part: _Boxes | None) -> Array:
@@ -137,18 +137,18 @@ class BoxDetection(Detection):
         boxes = self._no_boxes if own_part is None else own_part
         lo, hi = rounded(boxes.corners, self.reader.grid.extent)
         rows = np.column_stack([lo - call.core.lo, hi - call.core.lo, boxes.scores])
-        return best_scores(rows, call.core.shape, min(2 * self.plan.stage.threshold, 0))
+        return best_scores(rows, call.core.shape, min(2 * self.stage_plan.stage.threshold, 0))
 
     def _are_cut(self, call: BlockInput, boxes: _Boxes) -> Array:
         """Which boxes reach a side of the call's window that is not a side of the image."""
         window, extent = call.patch.box, self.reader.grid.extent
         lo, hi = rounded(boxes.corners, extent)
         reaches = ((lo <= window.lo) & np.greater(window.lo, 0)) | ((hi >= window.hi) & np.less(window.hi, extent))
-        return np.asarray(reaches[:, -self.plan.window.ndim :].any(axis=1))
+        return np.asarray(reaches[:, -self.stage_plan.window.ndim :].any(axis=1))
 
     def _whole(self, call: BlockInput, boxes: _Boxes) -> tuple[BlockInput, _Boxes]:
         """The call and its boxes, after its halo has been widened until none is cut."""
-        halo = self.plan.window.halo
+        halo = self.stage_plan.window.halo
         while self._are_cut(call, boxes).any():
             halo = self._wider(halo)
             wider = self._call_on(call.block, call.core, halo)
@@ -159,29 +159,29 @@ class BoxDetection(Detection):
                     "have the detector leave out boxes that large."
                 )
             call = wider
-            found = self._run_alone(call, self.plan.stage.threshold)
+            found = self._run_alone(call, self.stage_plan.stage.threshold)
             boxes = self._no_boxes if found is None else found
         return call, boxes
 
     def _wider(self, halo: Shape) -> Shape:
-        ndim = self.plan.window.ndim
+        ndim = self.stage_plan.window.ndim
         return halo[:-ndim] + tuple(max(2 * length, _LEAST_WIDER_HALO) for length in halo[-ndim:])
 
     def _call_on(self, block: int, core: Box, halo: Shape) -> BlockInput | None:
         """`core`, which is one plane if the detector takes planes, read anew. None if that is past the limit."""
-        window = dataclasses.replace(self.plan.window, halo=halo)
+        window = dataclasses.replace(self.stage_plan.window, halo=halo)
         extent = self.reader.grid.extent
         wanted = Box.between(*window.scored(np.array(core.lo), np.array(core.hi), extent))
         if wanted.size > max(MAX_WINDOW_VOXELS, 4 * core.size):
             return None
         held = wanted.intersect(Box.of(extent))
-        slab = Slab(np.array([block]), held, self.reader.read(held, self.plan.stage.channels, block))
+        slab = Slab(np.array([block]), held, self.reader.read(held, self.stage_plan.stage.channels, block))
         voxels = padded(slab.voxels, held, wanted).reshape(-1, *wanted.shape[-window.ndim :])
         return BlockInput(block, core, Patch(voxels, wanted, extent), (), slab)
 
     def _intensities(self, call: BlockInput, window: Box) -> Array:
-        if self.plan.stage.channels == self._all_channels:
+        if self.stage_plan.stage.channels == self._all_channels:
             voxels = call.slab.voxels[:, *window.within(call.slab.box)]
         else:
             voxels = self.reader.read(window, self._all_channels, call.block)
-        return voxels.reshape(-1, *window.shape[-self.plan.window.ndim :])
+        return voxels.reshape(-1, *window.shape[-self.stage_plan.window.ndim :])

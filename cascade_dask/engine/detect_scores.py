@@ -25,12 +25,12 @@ from cascade_dask.objects import BlockScores, Fragments
 class ScoreDetection(Detection):
     """A block's own part of an output is the scores of its core."""
 
-    def __init__(self, plan: StagePlan, scorer: Scorer, bad_output: type[Exception] = RunError) -> None:
-        super().__init__(plan, scorer, bad_output)
-        self._score_check = ScoreCheck.of(plan.stage.settings, plan)
+    def __init__(self, stage_plan: StagePlan, scorer: Scorer, bad_output: type[Exception] = RunError) -> None:
+        super().__init__(stage_plan, scorer, bad_output)
+        self._score_check = ScoreCheck.of(stage_plan.stage.settings, stage_plan)
         self._faces: list[tuple[int, int]] = []
         # Faces are compared in the halo, so then its scores are needed too.
-        self._scores_only_core = scorer.takes_keep and not plan.compares_faces
+        self._scores_only_core = scorer.takes_keep and not stage_plan.compares_faces
 
     def parts(self, groups: Iterable[Ints]) -> Iterator[Fragments]:
         yield from super().parts(groups)
@@ -41,8 +41,8 @@ class ScoreDetection(Detection):
     def accepted(self, groups: Iterable[Ints]) -> Iterator[Fragments]:
         """The accepted voxels score 1."""
         for _, calls in itertools.groupby(self._calls(groups), lambda call: call.block):
-            ones = [(call, np.ones(call.core.shape[-self.plan.window.ndim :], bool)) for call in calls]
-            yield from self.kind.encode(self._with_intensities(ones, threshold=0), self.plan.tiling)
+            ones = [(call, np.ones(call.core.shape[-self.stage_plan.window.ndim :], bool)) for call in calls]
+            yield from self.kind.encode(self._with_intensities(ones, threshold=0), self.stage_plan.tiling)
 
     def _patch(self, call: BlockInput) -> Patch:
         if not self._scores_only_core:
@@ -55,9 +55,9 @@ class ScoreDetection(Detection):
 
     def _own_part(self, call: BlockInput, output: Array, threshold: float) -> Array | None:
         if self._scores_only_core:
-            core = checked(output, call.core.shape[-self.plan.window.ndim :], trim=())
+            core = checked(output, call.core.shape[-self.stage_plan.window.ndim :], trim=())
         else:
-            core = checked(output, call.patch.voxels.shape[1:], self.plan.window.trim)[call.keep]
+            core = checked(output, call.patch.voxels.shape[1:], self.stage_plan.window.trim)[call.keep]
         peak = core.max()
         if math.isnan(peak):
             if np.isnan(call.patch.voxels).any():
@@ -65,10 +65,10 @@ class ScoreDetection(Detection):
                     "the image holds NaN. Replace it, or use a function that starts with numpy.nan_to_num."
                 )
             raise InputError("the detector returned NaN, which is neither foreground nor background")
-        if self.plan.watched_stage is not None:
+        if self.stage_plan.watched_stage is not None:
             self._note_near_misses(call, core, float(peak))
-        if self.plan.compares_faces:
-            self._faces += face_checksums(self.plan, call, output)
+        if self.stage_plan.compares_faces:
+            self._faces += face_checksums(self.stage_plan, call, output)
         # A copy, because a function may reuse its output array for the block's next plane.
         return core.copy() if peak > threshold else None
 
@@ -76,17 +76,17 @@ class ScoreDetection(Detection):
         if self._score_check is not None:
             for _, scores in found:
                 self._score_check.check(scores)
-        return self.kind.encode(self._with_intensities(found, self.plan.stage.threshold), self.plan.tiling)
+        return self.kind.encode(self._with_intensities(found, self.stage_plan.stage.threshold), self.stage_plan.tiling)
 
     def _score_map(self, call: BlockInput, own_part: Array | None) -> Array | None:
         return own_part
 
     def _with_intensities(self, found: list[Found], threshold: float) -> list[BlockScores]:
         """The scores of one block's calls, as its kind of object takes them."""
-        if self.plan.is_gate:
+        if self.stage_plan.is_gate:
             return [BlockScores(call.core, scores, threshold, None) for call, scores in found]
         first, _ = found[0]
-        if self.plan.stage.channels == self._all_channels and self.reader.reads_voxels:
+        if self.stage_plan.stage.channels == self._all_channels and self.reader.reads_voxels:
             held, voxels = first.slab.box, first.slab.voxels
         else:
             held = self.reader.grid.box(first.block)

@@ -39,25 +39,25 @@ class Detection(ABC):
         hints: What the outputs have shown besides their foreground.
     """
 
-    def __init__(self, plan: StagePlan, scorer: Scorer, bad_output: type[Exception] = RunError) -> None:
-        self.plan = plan
+    def __init__(self, stage_plan: StagePlan, scorer: Scorer, bad_output: type[Exception] = RunError) -> None:
+        self.stage_plan = stage_plan
         self.scorer = scorer
         self.bad_output = bad_output
-        self.kind = plan.stage.object_kind
-        self.reader = Reader(plan)
+        self.kind = stage_plan.stage.object_kind
+        self.reader = Reader(stage_plan)
         self.digest: BlockDigest | None = None
         self.hints: list[Hints] = []
-        self._all_channels = tuple(range(plan.image.channels))
-        self._absent_chunks = AbsentChunks(plan, scorer)
+        self._all_channels = tuple(range(stage_plan.image.channels))
+        self._absent_chunks = AbsentChunks(stage_plan, scorer)
 
     def fragments(self, groups: Iterable[Ints]) -> Fragments:
         """The fragments of blocks."""
-        empty = no_fragments(self.plan)
+        empty = no_fragments(self.stage_plan)
         return empty.join([empty, *self.parts(groups)])
 
     def parts(self, groups: Iterable[Ints]) -> Iterator[Fragments]:
         """The same fragments in small parts, so that the caller need not hold all of them."""
-        outputs = self._run(self._calls(groups), self.plan.stage.threshold)
+        outputs = self._run(self._calls(groups), self.stage_plan.stage.threshold)
         for block, planes in itertools.groupby(outputs, _block_of):
             found = [(call, output) for call, output in planes if output is not None]
             parts = self._encode(found) if found else []
@@ -71,7 +71,7 @@ class Detection(ABC):
 
     def bounds(self, fragments: Fragments) -> tuple[Ints, Ints]:
         """The lower and upper corners of the voxels that each fragment covers."""
-        return self.kind.bounds(fragments, self.plan.tiling)
+        return self.kind.bounds(fragments, self.stage_plan.tiling)
 
     def scores(self, groups: Iterable[Ints]) -> Iterator[tuple[Box, Array]]:
         """Where each block lies, or each of its planes, and its voxels' scores whatever the threshold."""
@@ -84,7 +84,7 @@ class Detection(ABC):
     def scores_of(self, call: BlockInput) -> Array:
         """The scores of one call's core, whatever the threshold."""
         scores = self._score_map(call, self._run_alone(call, -math.inf))
-        return np.full(call.core.shape[-self.plan.window.ndim :], -np.inf) if scores is None else scores
+        return np.full(call.core.shape[-self.stage_plan.window.ndim :], -np.inf) if scores is None else scores
 
     @abstractmethod
     def _outputs(self, patches: Iterable[Patch], floor: float) -> Iterator[Array | None]:
@@ -163,13 +163,13 @@ class Detection(ABC):
 
     def _floor(self, threshold: float) -> float:
         """The lowest score of interest. A gate that watches for near misses needs those below its threshold too."""
-        if self.plan.watched_stage is None:
+        if self.stage_plan.watched_stage is None:
             return threshold
         # A probability under half of the threshold is never near, and a forest saves much by not finishing it.
         return threshold / 2 if 0 < threshold <= 1 else -math.inf
 
     def _note_near_misses(self, call: BlockInput, scores: Array, peak: float) -> None:
-        if (hints := Hints.of_scores(self.plan, scores, call.core, peak)) is not None:
+        if (hints := Hints.of_scores(self.stage_plan, scores, call.core, peak)) is not None:
             self.hints.append(hints)
 
     def _keep_if_fullest(self, block: int, parts: list[Fragments]) -> None:

@@ -154,7 +154,7 @@ def _near_misses(dropped: BlockSet, near_threshold: Ints) -> Ints:
 def _finish_stage(
     store: RunStore, scan: StageScan, merged: MergedStage, blocks: dict[Reason, BlockSet]
 ) -> FinishedStage:
-    probed = store.probes[scan.plan.stage.index]
+    probed = store.probes[scan.stage_plan.stage.index]
     blocks_run = len(scan.examined) - len(scan.accepted)
     counts: StageCounts = {
         "blocks_run": blocks_run,
@@ -169,6 +169,6 @@ def _finish_stage(
         "worker_seconds": round(scan.detector_seconds, 3),
     }
     store.stages.append(FinishedStage(counts, scan.digests))
-    total = scan.plan.tiling.blocks.count
+    total = scan.stage_plan.tiling.blocks.count
     store.progress.finish(f"{blocks_run:,} of {total:,} blocks, {merged.objects:,} objects, {scan.seconds:.1f} s")
     return store.stages[-1]

@@ -16,12 +16,12 @@ from cascade_dask.geometry import Grid, Ints
 from cascade_dask.image import Array
 
 
-def face_checksums(plan: StagePlan, block_input: BlockInput, scores: Array) -> Iterator[tuple[int, int]]:
+def face_checksums(stage_plan: StagePlan, block_input: BlockInput, scores: Array) -> Iterator[tuple[int, int]]:
     """The id and checksum of each face that has foreground. `scores` are those of its whole patch.
 
     The upper block's checksum is negative, so the two cancel if they agree.
     """
-    grid, threshold = plan.tiling.blocks, plan.stage.threshold
+    grid, threshold = stage_plan.tiling.blocks, stage_plan.stage.threshold
     axes = len(grid.shape)
     plane = np.array(block_input.core.lo[: axes - scores.ndim]).tobytes()
     blocks_per_step = 1
@@ -32,7 +32,7 @@ def face_checksums(plan: StagePlan, block_input: BlockInput, scores: Array) -> I
             (block_input.core.hi[axis] < grid.extent[axis], block_input.block, keep.stop, 1),
         ]
         for has_neighbour, lower_block, at, sign in sides:
-            if has_neighbour and plan.window.halo[axis]:
+            if has_neighbour and stage_plan.window.halo[axis]:
                 layers = (
                     scores[*block_input.keep[:own_axis], at - 1 : at + 1, *block_input.keep[own_axis + 1 :]] > threshold
                 )

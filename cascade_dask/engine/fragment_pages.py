@@ -20,26 +20,26 @@ PAGE_BYTES = 2**22
 _PREFIX = "fragments."
 
 
-def measured_channels(plan: StagePlan) -> int:
+def measured_channels(stage_plan: StagePlan) -> int:
     """How many channels a stage measures. A gate's intensities are never reported."""
-    return 0 if plan.is_gate else plan.image.channels
+    return 0 if stage_plan.is_gate else stage_plan.image.channels
 
 
-def no_fragments(plan: StagePlan) -> Fragments:
+def no_fragments(stage_plan: StagePlan) -> Fragments:
     """A stage's table of fragments, without rows."""
-    empty: Fragments = plan.stage.object_kind.empty(measured_channels(plan))
+    empty: Fragments = stage_plan.stage.object_kind.empty(measured_channels(stage_plan))
     return empty
 
 
 class PageWriter:
     """Takes a task's fragments, and writes each full page under `path`."""
 
-    def __init__(self, folder: Folder, path: str, plan: StagePlan) -> None:
+    def __init__(self, folder: Folder, path: str, stage_plan: StagePlan) -> None:
         self._folder = folder
         self._path = path
-        self._plan = plan
+        self._stage_plan = stage_plan
         self._token = uuid.uuid4().hex  # Unique to one execution, since a task can run twice.
-        self._empty = no_fragments(plan)
+        self._empty = no_fragments(stage_plan)
         self._held: list[Fragments] = []
         self._held_bytes = 0
         self._page_boxes: list[tuple[Ints, Ints]] = []
@@ -60,7 +60,7 @@ class PageWriter:
     def sizes(self) -> Ints:
         """A row for each group with foreground: its id, its fragments' cost in rows, and how many blocks have any."""
         blocks = np.fromiter(self._rows_by_block, np.int64)
-        group_of_block, _ = self._plan.tiling.split(blocks)
+        group_of_block, _ = self._stage_plan.tiling.split(blocks)
         groups, member = np.unique(group_of_block, return_inverse=True)
         rows = np.bincount(member, np.fromiter(self._rows_by_block.values(), np.int64)).astype(np.int64)
         return np.stack([groups, rows, np.bincount(member)], axis=1)
@@ -75,7 +75,7 @@ class PageWriter:
 
     def _hold(self, parts: list[Fragments]) -> Fragments:
         fragments = self._joined(parts)
-        blocks, member = np.unique(self._plan.blocks_of(fragments.start), return_inverse=True)
+        blocks, member = np.unique(self._stage_plan.blocks_of(fragments.start), return_inverse=True)
         rows = np.bincount(member, fragments.costs).astype(np.int64)
         self._rows_by_block.update(dict(zip(blocks.tolist(), rows.tolist(), strict=True)))
         self._held.append(fragments)
@@ -86,7 +86,7 @@ class PageWriter:
         name = _page_name(self._path, self._token, len(self._page_boxes))
         # Durable, because resuming tests only the record for damage.
         self._folder.write_arrays(name, fragments.as_arrays(_PREFIX), durable=True)
-        lo, hi = self._plan.stage.object_kind.bounds(fragments, self._plan.tiling)
+        lo, hi = self._stage_plan.stage.object_kind.bounds(fragments, self._stage_plan.tiling)
         self._page_boxes.append((lo.min(axis=0), hi.max(axis=0)))
         self._held = []
         self._held_bytes = 0

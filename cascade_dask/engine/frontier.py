@@ -80,11 +80,13 @@ class Frontier:
         finished, running, waiting: How many blocks have run, are handed out, and are still to be handed out.
     """
 
-    def __init__(self, plan: StagePlan, flagged: BlockSet, follows: bool, examined: BlockSet | None = None) -> None:
-        self.plan = plan
+    def __init__(
+        self, stage_plan: StagePlan, flagged: BlockSet, follows: bool, examined: BlockSet | None = None
+    ) -> None:
+        self.stage_plan = stage_plan
         self.follows = follows
-        self.beyond = BlockSet(plan.tiling)
-        self.done = BlockSet(plan.tiling)
+        self.beyond = BlockSet(stage_plan.tiling)
+        self.done = BlockSet(stage_plan.tiling)
         self.finished = 0
         self.waiting = len(flagged)
         self.running = 0
@@ -92,7 +94,7 @@ class Frontier:
         self._examined = examined
         # By group: the blocks that can be handed out, those that are, and those that must wait for the task that
         # is following objects in their group, since it may run them itself.
-        order = running_order(plan.stage, plan.tiling, np.fromiter(flagged.bits, np.int64)).tolist()
+        order = running_order(stage_plan.stage, stage_plan.tiling, np.fromiter(flagged.bits, np.int64)).tolist()
         self._ready = OrderedDict((group, flagged.bits[group]) for group in order)
         self._handed_out: dict[int, int] = {}
         self._held_back: dict[int, int] = {}
@@ -110,7 +112,7 @@ class Frontier:
     def take(self, limit: int) -> BlockBatch | None:
         """Up to `limit` blocks that are ready, or None."""
         parts: list[Part] = []
-        most_groups = groups_per_task(self.plan.stage, self.plan.tiling)
+        most_groups = groups_per_task(self.stage_plan.stage, self.stage_plan.tiling)
         while self._ready and limit > 0 and len(parts) < most_groups:
             group, bits = next(iter(self._ready.items()))
             if parts and bits.bit_count() > limit:
@@ -138,7 +140,7 @@ class Frontier:
             self._visiting.difference_update(visit.block for visit in batch.visits)
         for group, bits in wanted.items():
             self._queue(group, bits)
-        if self.follows and (self.plan.area is not None or self._examined is not None):
+        if self.follows and (self.stage_plan.area is not None or self._examined is not None):
             self._add_seeds(outcome)
 
     def add(self, blocks: BlockSet) -> None:
@@ -191,7 +193,7 @@ class Frontier:
 
     def _needs_visits(self, blocks: Ints) -> Array:
         """Which blocks do not have all their objects followed anyway."""
-        in_region = self.plan.region_blocks.holds(self.plan.tiling.blocks.indices(blocks))
+        in_region = self.stage_plan.region_blocks.holds(self.stage_plan.tiling.blocks.indices(blocks))
         if self._examined is None:
             return ~in_region
         # Outside the region, the run followed only its own objects, so a missed one can pass through its blocks.

@@ -46,9 +46,9 @@ class Hints(NamedTuple):
         return cls(near[best], scores[best], sure, _uncancelled(faces))
 
     @classmethod
-    def of_scores(cls, plan: StagePlan, scores: Array, box: Box, peak: float) -> Hints | None:
+    def of_scores(cls, stage_plan: StagePlan, scores: Array, box: Box, peak: float) -> Hints | None:
         """What the last gate's `scores`, which hold `box` and rise to `peak`, say of the next stage's blocks."""
-        gate, after = plan.stage, plan.watched_stage
+        gate, after = stage_plan.stage, stage_plan.watched_stage
         assert after is not None
         # Near means past half-way from the block's usual score to the threshold.
         usual = scores[(slice(None, None, _SAMPLE_STRIDE),) * scores.ndim].astype(np.float64)

@@ -165,12 +165,12 @@ def _moved(mask: ResolvedStage, level: Level) -> ResolvedStage:
     return dataclasses.replace(mask, level=level, margin=tuple(margin))
 
 
-def first_mask(plan: StagePlan) -> BlockSet:
+def first_mask(stage_plan: StagePlan) -> BlockSet:
     """All of the first stage's blocks in the region."""
-    if plan.extent.cells(plan.tiling.groups.cell).size > MAX_GROUPS:
+    if stage_plan.extent.cells(stage_plan.tiling.groups.cell).size > MAX_GROUPS:
         raise InputError(
-            f"the first stage would run {plan.region_blocks.size:.1e} blocks, past the limit of "
-            f"{MAX_GROUPS * math.prod(plan.tiling.per_group):.1e}. "
+            f"the first stage would run {stage_plan.region_blocks.size:.1e} blocks, past the limit of "
+            f"{MAX_GROUPS * math.prod(stage_plan.tiling.per_group):.1e}. "
             "Start with a gate at a coarser level, or give a region."
         )
-    return BlockSet.covering(plan.tiling, plan.extent)
+    return BlockSet.covering(stage_plan.tiling, stage_plan.extent)

@@ -40,23 +40,23 @@ _COMPARED_SIDE = 32
 class AbsentChunks:
     """Checks the absent chunks of one stage, slab by slab. `index` is the stored level that the stage reads."""
 
-    def __init__(self, plan: StagePlan, scorer: Scorer) -> None:
-        self.image = plan.image
-        self.plan = plan
+    def __init__(self, stage_plan: StagePlan, scorer: Scorer) -> None:
+        self.image = stage_plan.image
+        self.stage_plan = stage_plan
         self.scorer = scorer
-        self.index = min(plan.stage.level_index, len(self.image) - 1)
+        self.index = min(stage_plan.stage.level_index, len(self.image) - 1)
         self.level = self.image.levels[self.index]
         self.source = self.image.sources[self.index]
-        self._is_needed = len(self.image) > 1 and plan.stage.detector.reads_voxels
+        self._is_needed = len(self.image) > 1 and stage_plan.stage.detector.reads_voxels
         self._passed: set[tuple[int, int]] = set()
 
     def check(self, slab: Slab) -> None:
         """Raise RunError if another level shows that an absent chunk of `slab` should have held something."""
         if not self._is_needed:
             return
-        for channel, voxels in zip(self.plan.stage.channels, slab.voxels, strict=True):
+        for channel, voxels in zip(self.stage_plan.stage.channels, slab.voxels, strict=True):
             if blank := self._blank_chunks(slab.box, voxels):
-                where = f"stage {self.plan.stage.index}, {slab.box.describe(self.image.axes)}"
+                where = f"stage {self.stage_plan.stage.index}, {slab.box.describe(self.image.axes)}"
                 retried(
                     functools.partial(self._check_blank, slab, blank, channel),
                     lambda: f"{where}: reading failed, in the levels that absent chunks are compared with",  # noqa: B023
@@ -64,7 +64,7 @@ class AbsentChunks:
 
     def _blank_chunks(self, box: Box, voxels: Array) -> list[int]:
         """The stored chunks whose middle voxel within `box` has the fill value. No other chunk can be absent."""
-        level = self.plan.stage.level
+        level = self.stage_plan.stage.level
         strides = [n if n > 1 or axis < len(box.lo) - 2 else _LEAST_STRIDE for axis, n in enumerate(level.chunks)]
         places = []
         for lo, hi, stride in zip(*box, strides, strict=True):
@@ -82,7 +82,7 @@ class AbsentChunks:
         return Grid(self.level.shape, self.level.chunks)
 
     def _check_blank(self, slab: Slab, blank: list[int], channel: int) -> None:
-        area = map_box(slab.box, self.plan.stage.level, self.level)
+        area = map_box(slab.box, self.stage_plan.stage.level, self.level)
         for coarser in range(self.index + 1, len(self.image)):
             self._check_coarser(area, blank, channel, coarser)
         fresh = [chunk for chunk in blank if (chunk, channel) not in self._passed]
@@ -201,9 +201,9 @@ class AbsentChunks:
         # However a coarse voxel is made, it is not the fill value if all those under it lie to one side.
         if (reduce(voxels, step, "min") > fill).any() or (reduce(voxels, step, "max") < fill).any():
             return True
-        if self.level != self.plan.stage.level:
+        if self.level != self.stage_plan.stage.level:
             return False
-        rebuilt = reduce(source.read(part, self.plan.stage.channels), (1, *step), "mean")
+        rebuilt = reduce(source.read(part, self.stage_plan.stage.channels), (1, *step), "mean")
         return self._would_pass(rebuilt) and not self._is_decimated(slab, finer, step)
 
     def _is_decimated(self, slab: Slab, finer: int, step: tuple[int, ...]) -> bool:
@@ -217,7 +217,7 @@ class AbsentChunks:
             if not window.size:
                 continue
             coarse = slab.voxels[0][window.within(slab.box)]
-            fine = self.image.sources[finer].read(window.scale(step), self.plan.stage.channels[:1])[0]
+            fine = self.image.sources[finer].read(window.scale(step), self.stage_plan.stage.channels[:1])[0]
             # Where the image is flat, every way to shrink it gives the same.
             if not any(np.array_equal(coarse, reduce(fine, step, method)) for method in ("mean", "max")):
                 picks = (fine[*map(slice, first, fine.shape, step)] for first in Box.of(step).points())
@@ -226,7 +226,7 @@ class AbsentChunks:
 
     def _would_pass(self, rebuilt: Array) -> bool:
         """Whether the stage finds foreground in the rebuilt voxels that it does not find in an absent chunk."""
-        window = self.plan.window
+        window = self.stage_plan.window
         fill = self.source.fill
         rounding = 0 if rebuilt.dtype.kind == "f" else 1
         if any(window.tile) or np.abs(rebuilt - np.float64(fill)).max() <= rounding:
@@ -234,7 +234,7 @@ class AbsentChunks:
         planes = rebuilt.reshape(len(rebuilt), -1, *rebuilt.shape[-window.ndim :]).swapaxes(0, 1)
 
         def found(plane: Array) -> Array:
-            return whole_scores(self.scorer, plane, window.align[-window.ndim :]) > self.plan.stage.threshold
+            return whole_scores(self.scorer, plane, window.align[-window.ndim :]) > self.stage_plan.stage.threshold
 
         blank = found(np.full_like(planes[0], fill))
         return any((found(plane) & ~blank).any() for plane in planes)

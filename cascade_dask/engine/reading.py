@@ -42,16 +42,16 @@ class BlockInput(NamedTuple):
 class Reader:
     """Reads one stage's voxels for a task, and keeps a checksum of each read."""
 
-    def __init__(self, plan: StagePlan) -> None:
-        self.plan = plan
-        self.image = plan.image
-        self.source = LoggedSource(plan.stage.source)
-        self.reads_voxels = plan.stage.detector.reads_voxels
-        self.grid = plan.tiling.blocks
+    def __init__(self, stage_plan: StagePlan) -> None:
+        self.stage_plan = stage_plan
+        self.image = stage_plan.image
+        self.source = LoggedSource(stage_plan.stage.source)
+        self.reads_voxels = stage_plan.stage.detector.reads_voxels
+        self.grid = stage_plan.tiling.blocks
 
     def where(self, block: int) -> str:
         box = self.grid.box(block).describe(self.image.axes)
-        return f"stage {self.plan.stage.index}, block {box} of level {self.plan.stage.level_index}"
+        return f"stage {self.stage_plan.stage.index}, block {box} of level {self.stage_plan.stage.level_index}"
 
     def read(self, box: Box, channels: Sequence[int], block: int) -> Array:
         return retried(lambda: self.source.read(box, channels), lambda: f"{self.where(block)}: reading failed")
@@ -73,11 +73,11 @@ class Reader:
     def whole(self, ids: Ints) -> Slab:
         """Blocks that fill a box, as one block that is named after the first."""
         box = self._box(ids)
-        return Slab(ids[:1], box, self.read(box, self.plan.stage.channels, int(ids[0])))
+        return Slab(ids[:1], box, self.read(box, self.stage_plan.stage.channels, int(ids[0])))
 
     def cuts(self, slab: Slab, bounds: tuple[Ints, Ints] | None = None) -> Iterator[BlockInput]:
         """The detector's input for each block of `slab`. `bounds` are corners that replace those of its blocks."""
-        window = self.plan.window
+        window = self.stage_plan.window
         plane_axes = len(window.halo) - window.ndim
         lo, hi = bounds or self.grid.bounds(slab.ids)
         first, stop = window.scored(lo, hi, self.grid.extent)
@@ -103,10 +103,10 @@ class Reader:
                 yield BlockInput(block, _plane_of(core, at), patch, keep, slab)
 
     def _box(self, ids: Ints) -> Box:
-        first, stop = self.plan.window.scored(*self.grid.bounds(ids), self.grid.extent)
+        first, stop = self.stage_plan.window.scored(*self.grid.bounds(ids), self.grid.extent)
         return (
             Box.between(first.min(axis=0), stop.max(axis=0))
-            .grow(self.plan.window.trim)
+            .grow(self.stage_plan.window.trim)
             .intersect(Box.of(self.grid.extent))
         )
 
@@ -116,16 +116,19 @@ class Reader:
         span = np.ptp(indices, axis=0) + 1
         if len(ids) == math.prod(span.tolist()):
             box = self._box(ids)
-            if len(ids) == 1 or box.size * len(self.plan.stage.channels) * self.image.dtype.itemsize <= _SLAB_BYTES:
+            if (
+                len(ids) == 1
+                or box.size * len(self.stage_plan.stage.channels) * self.image.dtype.itemsize <= _SLAB_BYTES
+            ):
                 yield ids, box
                 return
-        axis = int(np.argmax((span - 1) * self.grid.cell / np.array(self.plan.stage.level.chunks)))
+        axis = int(np.argmax((span - 1) * self.grid.cell / np.array(self.stage_plan.stage.level.chunks)))
         low = indices[:, axis] < indices[:, axis].min() + span[axis] // 2
         yield from self._split(ids[low])
         yield from self._split(ids[~low])
 
     def _load(self, ids: Ints, box: Box) -> list[Slab]:
-        channels = self.plan.stage.channels
+        channels = self.stage_plan.stage.channels
         if not self.reads_voxels:
             return [Slab(ids, box, np.broadcast_to(np.zeros((), self.image.dtype), (1, *box.shape)))]
         try:

@@ -16,17 +16,17 @@ from cascade_dask.image import Array
 from cascade_dask.retry import retried
 
 
-def wanted(plan: StagePlan, lo: Ints, hi: Ints) -> Array:
+def wanted(stage_plan: StagePlan, lo: Ints, hi: Ints) -> Array:
     """Whether each box of the last stage's voxels has a voxel in what the user asks about."""
-    lo, hi = np.maximum(lo, plan.extent.lo), np.minimum(hi, plan.extent.hi)
+    lo, hi = np.maximum(lo, stage_plan.extent.lo), np.minimum(hi, stage_plan.extent.hi)
     found = np.asarray((lo < hi).all(axis=1))
-    if plan.masks:
-        grid = plan.tiling.blocks
+    if stage_plan.masks:
+        grid = stage_plan.tiling.blocks
         rows = np.flatnonzero(found)
         for _, members in by_value(grid.ids(lo[rows] // grid.cell)):
             near = rows[members]
             box = Box.between(lo[near].min(axis=0), hi[near].max(axis=0))
-            inside = functools.reduce(np.logical_and, (_masked(mask, box) for mask in plan.masks))
+            inside = functools.reduce(np.logical_and, (_masked(mask, box) for mask in stage_plan.masks))
             found[near] = _any_within(inside, lo[near] - box.lo, hi[near] - box.lo)
     return found
 

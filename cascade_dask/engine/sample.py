@@ -48,7 +48,7 @@ def run_sample(
         scan.resume()
         scan.run(progress)
     else:
-        _run_round(scan, BlockSet.of(scan.plan.tiling, sample), round_number, progress)
+        _run_round(scan, BlockSet.of(scan.stage_plan.tiling, sample), round_number, progress)
     merged = merge_objects(scan.executor, scan, claim)
     blocks, ids = merged.members(merged.write_table(table)).T
     # The blocks that an object was followed into hold parts of others, which were not followed.
@@ -70,7 +70,7 @@ def _run_round(scan: StageScan, sample: BlockSet, number: int, progress: Progres
         scan.frontier.add(ring)
         has_earlier_work = scan.resume(prefix)
         if has_earlier_work and ring_number == 0:
-            verify(scan.executor, scan.plan, scan.digests, str(scan.journal.folder))
+            verify(scan.executor, scan.stage_plan, scan.digests, str(scan.journal.folder))
         scan.run(progress, prefix)
         ring = scan.frontier.beyond - scan.examined
-        scan.frontier.beyond = BlockSet(scan.plan.tiling)
+        scan.frontier.beyond = BlockSet(scan.stage_plan.tiling)

@@ -19,7 +19,7 @@ _LEAST_FLAT_PAIRS = 16
 
 def may_lack_threshold(stage: Stage) -> bool:
     """Whether scores that can be on any scale are cut at the default, which suits probabilities."""
-    detector = stage.model
+    detector = stage.detector
     return detector.has_unscaled_scores and not detector.finds_boxes and stage.threshold == detector.threshold
 
 
@@ -27,26 +27,26 @@ def may_lack_threshold(stage: Stage) -> bool:
 class ScoreCheck:
     """Refuses scores above 1 that are cut as if they were probabilities, where that would give a wrong count."""
 
-    plan: StagePlan
+    stage_plan: StagePlan
     has_default_threshold: bool
     may_be_labels: bool
 
     @classmethod
-    def of(cls, stage: Stage, plan: StagePlan) -> "ScoreCheck | None":
+    def of(cls, stage: Stage, stage_plan: StagePlan) -> "ScoreCheck | None":
         """None where the stage's settings leave no doubt."""
-        detector = stage.model
-        if plan.is_gate or detector.finds_boxes:
+        detector = stage.detector
+        if stage_plan.is_gate or detector.finds_boxes:
             return None
         is_default = may_lack_threshold(stage)
         may_be_labels = detector.may_return_labels and 0 <= stage.threshold < 1
-        return cls(plan, is_default, may_be_labels) if is_default or may_be_labels else None
+        return cls(stage_plan, is_default, may_be_labels) if is_default or may_be_labels else None
 
     def check(self, scores: Array) -> None:
         """`scores` are those of a block, or of one of its planes."""
         peak = scores.max()
         if peak <= 1:
             return
-        stage = self.plan.stage
+        stage = self.stage_plan.stage
         inside = scores > stage.threshold
         values = scores[inside]
         if values.min() == peak:

@@ -52,35 +52,35 @@ def scan_until_settled(
 
 def _retested(probed: ProbeResult, scanned: StageScan) -> ProbeResult:
     """`probed`, corrected by what the stage's real objects show."""
-    plan = scanned.plan
+    stage_plan = scanned.stage_plan
     busiest = scanned.most_foreground
-    if not (plan.stage.detector.reach_varies or probed.doubtful or probed.is_global):
+    if not (stage_plan.stage.detector.reach_varies or probed.doubtful or probed.is_global):
         return probed
-    if not plan.has_seams:
+    if not stage_plan.has_seams:
         return dataclasses.replace(probed, seam_error=0.0)
     if probed.is_global:
         # In a cohort, the probe may come from an image that was one block.
         return dataclasses.replace(probed, seam_error=None)
-    if busiest is None or (probed.stated_grid and not plan.stage.detector.finds_boxes):
+    if busiest is None or (probed.stated_grid and not stage_plan.stage.detector.finds_boxes):
         return probed
     pairs = _disputed(scanned)
     if probed.doubtful and busiest.voxels:
-        pairs = np.concatenate([pairs, _ran(scanned, _around(plan, busiest.block))])
-    work = len(scanned.examined) * Box.of(plan.tiling.blocks.cell).size
-    return scanned.executor.call(retest, plan, probed, busiest, pairs, work, gpu=scanned.gpu)
+        pairs = np.concatenate([pairs, _ran(scanned, _around(stage_plan, busiest.block))])
+    work = len(scanned.examined) * Box.of(stage_plan.tiling.blocks.cell).size
+    return scanned.executor.call(retest, stage_plan, probed, busiest, pairs, work, gpu=scanned.gpu)
 
 
 def _disputed(scanned: StageScan) -> Ints:
     """Some of the pairs of neighbours that found different foreground on their common face."""
     faces, _ = scanned.hints.faces.T
-    pairs = blocks_at(scanned.plan.tiling.blocks, faces[np.argsort(shuffled(faces))])
+    pairs = blocks_at(scanned.stage_plan.tiling.blocks, faces[np.argsort(shuffled(faces))])
     return _ran(scanned, pairs)[:_DISPUTES_TRIED]
 
 
-def _around(plan: StagePlan, block: int) -> Ints:
+def _around(stage_plan: StagePlan, block: int) -> Ints:
     """The pairs of `block` and each block that shares a face with it, the lower one first."""
-    grid = plan.tiling.blocks
-    steps = np.eye(len(grid.shape), dtype=np.int64)[-plan.window.ndim :]
+    grid = stage_plan.tiling.blocks
+    steps = np.eye(len(grid.shape), dtype=np.int64)[-stage_plan.window.ndim :]
     near = grid.indices(np.array([block])) + np.vstack([steps, -steps])
     others = grid.ids(near[Box.of(grid.shape).holds(near)])
     return np.stack([np.minimum(others, block), np.maximum(others, block)], axis=1)

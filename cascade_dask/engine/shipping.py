@@ -29,7 +29,7 @@ MAX_FILE_BYTES = 2**31
 
 def workload_of(cascade: Cascade, image: Image) -> Workload:
     """The work of running `cascade` on `image`."""
-    detectors = [stage.model for stage in cascade.stages]
+    detectors = [stage.detector for stage in cascade.stages]
     is_local = not any("://" in path for path in image.paths)
     return Workload(
         voxels=math.prod(image.levels[0].shape),
@@ -49,7 +49,7 @@ def on_workers(executor: Executor, *values: Cascade | Detector | Image) -> Itera
             if isinstance(value, Image):
                 stack.enter_context(executor.broadcast(value, ImagePacking(limit)))
             elif isinstance(value, Cascade):
-                stack.enter_context(on_workers(executor, *(stage.model for stage in value.stages)))
+                stack.enter_context(on_workers(executor, *(stage.detector for stage in value.stages)))
             else:
                 stack.enter_context(executor.broadcast(value, DetectorPacking(limit)))
         yield

@@ -59,7 +59,7 @@ class StageScan:
     def __init__(
         self,
         executor: Executor,
-        plan: StagePlan,
+        stage_plan: StagePlan,
         journal: Journal,
         flagged: BlockSet,
         *,
@@ -69,25 +69,25 @@ class StageScan:
         follows: bool = True,
     ) -> None:
         self.executor = executor
-        self.plan = plan
+        self.stage_plan = stage_plan
         self.journal = journal
         self.max_blocks = max_blocks
-        self.accepted = BlockSet(plan.tiling) if accepted is None else accepted
-        self.apart_from = BlockSet(plan.tiling) if apart_from is None else apart_from
-        self.frontier = Frontier(plan, flagged, plan.follows and follows, apart_from)
+        self.accepted = BlockSet(stage_plan.tiling) if accepted is None else accepted
+        self.apart_from = BlockSet(stage_plan.tiling) if apart_from is None else apart_from
+        self.frontier = Frontier(stage_plan, flagged, stage_plan.follows and follows, apart_from)
         self.found: dict[int, GroupForeground] = defaultdict(GroupForeground)
-        self.sampled = BlockSet(plan.tiling)
+        self.sampled = BlockSet(stage_plan.tiling)
         self.digests: list[BlockDigest] = []
         self.precisions: set[str] = set()
         self.detector_seconds = 0.0
         self.earlier_seconds = 0.0
         self._hints: list[Hints] = []
-        self._sizer = TaskSizer(is_remote="://" in plan.image.location)
+        self._sizer = TaskSizer(is_remote="://" in stage_plan.image.location)
         self._started = time.monotonic()
 
     @property
     def gpu(self) -> bool:
-        return self.plan.stage.detector.uses_gpu
+        return self.stage_plan.stage.detector.uses_gpu
 
     @property
     def examined(self) -> BlockSet:
@@ -110,7 +110,7 @@ class StageScan:
         """Take in the journal's records, or those with one prefix. The result says whether there were any."""
         records = self.journal.records(prefix)
         calls = [
-            (self.plan, self.journal, records[first : first + _RECORDS_PER_TASK])
+            (self.stage_plan, self.journal, records[first : first + _RECORDS_PER_TASK])
             for first in range(0, len(records), _RECORDS_PER_TASK)
         ]
         for result in itertools.chain.from_iterable(self.executor.map(read_results, calls)):
@@ -136,8 +136,8 @@ class StageScan:
             if batch is None:
                 return None
             accepted = self.accepted.only(part.group for part in batch.parts)
-            args = (self.plan, self.journal, batch, accepted, prefix, seconds, self.seconds)
-            task = Task(scan_batch, args, functools.partial(_describe, self.plan, batch))
+            args = (self.stage_plan, self.journal, batch, accepted, prefix, seconds, self.seconds)
+            task = Task(scan_batch, args, functools.partial(_describe, self.stage_plan, batch))
             running[id(task)] = batch
             return task
 
@@ -151,8 +151,9 @@ class StageScan:
     def _check_limit(self) -> None:
         if self.max_blocks is not None and (needed := self.frontier.total - len(self.accepted)) > self.max_blocks:
             raise RunError(
-                f"stage {self.plan.stage.index} needs at least {needed:,} blocks, and max_blocks (--max-blocks) is "
-                f"{self.max_blocks:,}. Check the thresholds, or raise the limit and run again to resume."
+                f"stage {self.stage_plan.stage.index} needs at least {needed:,} blocks, and max_blocks "
+                f"(--max-blocks) is {self.max_blocks:,}. Check the thresholds, or raise the limit and run again to "
+                "resume."
             )
 
     def _add(self, result: ScanResult, batch: BlockBatch | None) -> None:
@@ -172,19 +173,19 @@ class StageScan:
             self.digests = [*sorted(self.digests, key=_by_foreground)[: _DIGESTS_KEPT - 1], result.digest]
 
 
-def read_results(plan: StagePlan, journal: Journal, records: list[str]) -> list[ScanResult]:
+def read_results(stage_plan: StagePlan, journal: Journal, records: list[str]) -> list[ScanResult]:
     """The results of the tasks that wrote `records`, but for those that are damaged."""
-    return [result for record in records if (result := journal.read_result(record, plan.tiling))]
+    return [result for record in records if (result := journal.read_result(record, stage_plan.tiling))]
 
 
 def _by_foreground(digest: BlockDigest) -> tuple[int, int]:
     return -digest.voxels, digest.block
 
 
-def _describe(plan: StagePlan, batch: BlockBatch) -> str:
+def _describe(stage_plan: StagePlan, batch: BlockBatch) -> str:
     """Where a batch lies, for an error message."""
-    ids = [plan.tiling.ids(part.group, part.bits) for part in batch.parts]
+    ids = [stage_plan.tiling.ids(part.group, part.bits) for part in batch.parts]
     ids.append(np.array([visit.block for visit in batch.visits], np.int64))
-    lo, hi = plan.tiling.blocks.bounds(np.concatenate(ids))
-    box = Box.between(lo.min(axis=0), hi.max(axis=0)).describe(plan.image.axes)
-    return f"in stage {plan.stage.index}, at the block(s) in {box} of level {plan.stage.level_index}"
+    lo, hi = stage_plan.tiling.blocks.bounds(np.concatenate(ids))
+    box = Box.between(lo.min(axis=0), hi.max(axis=0)).describe(stage_plan.image.axes)
+    return f"in stage {stage_plan.stage.index}, at the block(s) in {box} of level {stage_plan.stage.level_index}"

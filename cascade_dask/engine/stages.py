@@ -61,7 +61,7 @@ class ResolvedStage:
 
     @property
     def detector(self) -> Detector:
-        return self.settings.model
+        return self.settings.detector
 
     @property
     def source(self) -> Source:
@@ -111,7 +111,7 @@ def _coarseness(stage: ResolvedStage) -> tuple[int, float]:
 
 
 def _resolve(index: int, stage: Stage, image: Image, joined: int, connectivity: int) -> ResolvedStage:
-    detector = stage.model
+    detector = stage.detector
     _check_kind(stage)
     level_index = _level_index(stage.level, image)
     step = _step(stage.level, image, level_index) if detector.reads_voxels else None
@@ -151,8 +151,8 @@ def _declared_kind(detector: Detector) -> type[ObjectKind[Any, Any]]:
 
 
 def _check_kind(stage: Stage) -> None:
-    kind = _declared_kind(stage.model)
-    if kind.takes_boxes != stage.model.finds_boxes:
+    kind = _declared_kind(stage.detector)
+    if kind.takes_boxes != stage.detector.finds_boxes:
         takes, gives = ("boxes", "scores") if kind.takes_boxes else ("scores", "boxes")
         raise InputError(f"the detector gives {gives}, but its object_kind, {kind.__name__}, takes {takes}")
     if stage.split is not None and not issubclass(kind, ComponentKind):

@@ -33,19 +33,19 @@ def summarize(
     }
 
 
-def _layout(plan: StagePlan) -> StageLayout:
+def _layout(stage_plan: StagePlan) -> StageLayout:
     layout: StageLayout = {
-        "level": plan.stage.level_index,
-        "block": plan.tiling.blocks.cell,
-        "halo": plan.window.halo,
-        "align": plan.window.align,
-        "channels": plan.stage.channels,
-        "boxes": plan.stage.detector.finds_boxes,
-        "object_axes": plan.stage.raster.joined,
-        "blocks_total": plan.tiling.blocks.count,
+        "level": stage_plan.stage.level_index,
+        "block": stage_plan.tiling.blocks.cell,
+        "halo": stage_plan.window.halo,
+        "align": stage_plan.window.align,
+        "channels": stage_plan.stage.channels,
+        "boxes": stage_plan.stage.detector.finds_boxes,
+        "object_axes": stage_plan.stage.raster.joined,
+        "blocks_total": stage_plan.tiling.blocks.count,
     }
-    if plan.stage.step is not None:
-        layout["step"] = plan.stage.step
+    if stage_plan.stage.step is not None:
+        layout["step"] = stage_plan.stage.step
     return layout
 
 

@@ -45,16 +45,16 @@ class Decoding:
             action()
         return time.perf_counter() - started, result
 
-    def charge(self, plan: StagePlan, blocks: float) -> float:
+    def charge(self, stage_plan: StagePlan, blocks: float) -> float:
         """The seconds to decode the chunks under so many of a stage's blocks, less those charged to earlier stages."""
-        stage = plan.stage
+        stage = stage_plan.stage
         stored_index = min(stage.level_index, len(self._image) - 1)
         if stored_index not in self._in_scratch:
             return 0.0
         array, channel_axis = self._in_scratch[stored_index]
         if not array.chunks_decoded:
             return 0.0
-        chunks = _chunks_under(plan, blocks, self._image.levels[stored_index])
+        chunks = _chunks_under(stage_plan, blocks, self._image.levels[stored_index])
         earlier = self._chunks_charged.get((stored_index, stage.channels), 0.0)
         self._chunks_charged[stored_index, stage.channels] = max(chunks, earlier)
         channel_chunks = 1 if channel_axis is None else math.ceil(len(stage.channels) / array.chunks[channel_axis])
@@ -64,10 +64,12 @@ class Decoding:
         return sum(level.array.chunks_decoded for level in self._in_scratch.values())
 
 
-def _chunks_under(plan: StagePlan, blocks: float, stored: Level) -> float:
+def _chunks_under(stage_plan: StagePlan, blocks: float, stored: Level) -> float:
     """At most how many chunks of one channel of a `stored` level lie under so many blocks, with their halos."""
-    level = plan.stage.level
-    read_shape = np.add(plan.tiling.blocks.cell, np.multiply(plan.window.halo, 2)) * level.factors / stored.factors
-    in_region = map_box(plan.extent, level, stored).cells(stored.chunks)
+    level = stage_plan.stage.level
+    read_shape = (
+        np.add(stage_plan.tiling.blocks.cell, np.multiply(stage_plan.window.halo, 2)) * level.factors / stored.factors
+    )
+    in_region = map_box(stage_plan.extent, level, stored).cells(stored.chunks)
     under_block = np.minimum(np.ceil(read_shape / stored.chunks), in_region.shape)
     return float(min(blocks * math.prod(under_block.tolist()), in_region.size))

@@ -72,34 +72,38 @@ def _layout_notes(plan: Plan) -> list[str]:
     return notes
 
 
-def _random_blocks(plan: StagePlan, random: np.random.Generator) -> Ints:
+def _random_blocks(stage_plan: StagePlan, random: np.random.Generator) -> Ints:
     """A few blocks from anywhere in the region."""
-    region = plan.region_blocks
+    region = stage_plan.region_blocks
     places = random.choice(region.size, min(region.size, MOST_BLOCKS_TRIED), replace=False)
-    return plan.tiling.blocks.ids(np.stack(np.unravel_index(places, region.shape), axis=1) + region.lo)
+    return stage_plan.tiling.blocks.ids(np.stack(np.unravel_index(places, region.shape), axis=1) + region.lo)
 
 
-def _stage_forecast(plan: StagePlan, timing: Timing, typical: Ints, blocks: float, decoding: Decoding) -> StageForecast:
+def _stage_forecast(
+    stage_plan: StagePlan, timing: Timing, typical: Ints, blocks: float, decoding: Decoding
+) -> StageForecast:
     """The forecast for a stage that runs so many `blocks`, which are like the `typical` ones."""
-    stage = plan.stage
+    stage = stage_plan.stage
     bytes_read = 0
     seconds = blocks * timing.seconds
     if stage.detector.reads_voxels:
-        bytes_read = round(blocks * _stored_voxels(plan, typical)) * len(stage.channels) * plan.image.dtype.itemsize
-        seconds += decoding.charge(plan, blocks)
+        bytes_read = (
+            round(blocks * _stored_voxels(stage_plan, typical)) * len(stage.channels) * stage_plan.image.dtype.itemsize
+        )
+        seconds += decoding.charge(stage_plan, blocks)
     return StageForecast(
         detector=stage.detector.kind,
         level=stage.level_index,
         shape=stage.level.shape,
         voxel_size=stage.level.voxel_size,
-        block=plan.tiling.blocks.cell,
-        halo=plan.window.halo,
-        align=plan.window.align,
+        block=stage_plan.tiling.blocks.cell,
+        halo=stage_plan.window.halo,
+        align=stage_plan.window.align,
         min_size=stage.min_size,
-        blocks_total=plan.tiling.blocks.count,
-        blocks_at_most=plan.region_blocks.size,
+        blocks_total=stage_plan.tiling.blocks.count,
+        blocks_at_most=stage_plan.region_blocks.size,
         blocks_tried=timing.blocks_tried,
-        blocks=min(round(blocks), plan.region_blocks.size),
+        blocks=min(round(blocks), stage_plan.region_blocks.size),
         bytes_read=bytes_read,
         seconds_per_block=timing.seconds,
         hours=seconds / SECONDS_PER_HOUR,
@@ -107,9 +111,9 @@ def _stage_forecast(plan: StagePlan, timing: Timing, typical: Ints, blocks: floa
     )
 
 
-def _stored_voxels(plan: StagePlan, blocks: Ints) -> float:
+def _stored_voxels(stage_plan: StagePlan, blocks: Ints) -> float:
     """How many stored voxels are read for one of `blocks` with its halo, on average. A computed level takes more."""
-    grid = plan.tiling.blocks
-    lo, hi = plan.window.scored(*grid.bounds(blocks), grid.extent)
-    stored = plan.image.levels[min(plan.stage.level_index, len(plan.image) - 1)]
-    return float((hi - lo).prod(axis=1).mean() * math.prod(plan.stage.level.factors) / math.prod(stored.factors))
+    grid = stage_plan.tiling.blocks
+    lo, hi = stage_plan.window.scored(*grid.bounds(blocks), grid.extent)
+    stored = stage_plan.image.levels[min(stage_plan.stage.level_index, len(stage_plan.image) - 1)]
+    return float((hi - lo).prod(axis=1).mean() * math.prod(stage_plan.stage.level.factors) / math.prod(stored.factors))

@@ -43,23 +43,23 @@ class Timing(NamedTuple):
     flagged: BlockSet | None
 
 
-def time_blocks(plan: StagePlan, next_stage: StagePlan | None, blocks: Ints, decoding: Decoding) -> Timing:
+def time_blocks(stage_plan: StagePlan, next_stage: StagePlan | None, blocks: Ints, decoding: Decoding) -> Timing:
     """Run as many of `blocks` as a moment allows, and at least two if there are."""
     flagged = None if next_stage is None else BlockSet(next_stage.tiling)
     times = []
-    with loaded_scorer(plan.stage) as scorer:
-        detection = detection_for(plan, scorer, InputError)
+    with loaded_scorer(stage_plan.stage) as scorer:
+        detection = detection_for(stage_plan, scorer, InputError)
         started = time.perf_counter()
         for block in blocks[:MOST_BLOCKS_TRIED]:
             block_seconds, found = decoding.timed(functools.partial(detection.fragments, [block[None]]))
             times.append(block_seconds)
             if next_stage is not None and flagged is not None:
-                flagged.add(plan.footprint(*detection.bounds(found), next_stage))
+                flagged.add(stage_plan.footprint(*detection.bounds(found), next_stage))
             if len(times) > 1 and time.perf_counter() - started > _SINGLE_BLOCKS_SECONDS:
                 break
         # The first call warms caches and the device.
         seconds = float(np.mean(times[1:] if len(times) > 1 else times))
-        if plan.stage.index == 0:
+        if stage_plan.stage.index == 0:
             seconds = _seconds_among_neighbours(detection, int(blocks[0]), seconds, decoding)
         return Timing(len(times), seconds, _gpu_seconds(detection, int(blocks[0]), seconds), flagged)
 
@@ -69,22 +69,24 @@ def _seconds_among_neighbours(detection: Detection, block: int, seconds_alone: f
 
     The first stage runs all of its blocks, so they share the chunks that a lone one must decode by itself.
     """
-    plan = detection.plan
-    groups, _ = plan.tiling.split(np.array([block]))
-    neighbours = plan.tiling.groups.box(int(groups[0])).intersect(plan.extent).cells(plan.tiling.blocks.cell)
+    stage_plan = detection.stage_plan
+    groups, _ = stage_plan.tiling.split(np.array([block]))
+    neighbours = (
+        stage_plan.tiling.groups.box(int(groups[0])).intersect(stage_plan.extent).cells(stage_plan.tiling.blocks.cell)
+    )
     while neighbours.size > 1 and neighbours.size * seconds_alone > _NEIGHBOURS_SECONDS:
         axis = int(np.argmax(neighbours.shape))
         neighbours = neighbours.along(axis, neighbours.lo[axis], neighbours.hi[axis] - neighbours.shape[axis] // 2)
     if neighbours.size == 1:
         return seconds_alone
-    ids = plan.tiling.blocks.ids(np.array(list(neighbours.points())))
+    ids = stage_plan.tiling.blocks.ids(np.array(list(neighbours.points())))
     seconds, _ = decoding.timed(lambda: detection.fragments([ids]))
     return seconds / neighbours.size
 
 
 def _gpu_seconds(detection: Detection, block: int, seconds_here: float) -> float | None:
     """A block's time on a GPU: as measured if this machine has one, or else from the network's arithmetic."""
-    if not detection.plan.stage.detector.uses_gpu:
+    if not detection.stage_plan.stage.detector.uses_gpu:
         return None
     if devices.visible_gpus():
         return seconds_here

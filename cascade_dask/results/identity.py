@@ -47,7 +47,7 @@ class CohortIdentity(RecipeIdentity):
 def recipe_identity(cascade: Cascade) -> RecipeIdentity:
     recipe = shown_recipe(cascade)
     for settings, stage in zip(recipe["stage"], cascade.stages, strict=True):
-        settings["detector"]["content"] = detector_content(stage.model)
+        settings["detector"]["content"] = detector_content(stage.detector)
     return recipe
 
 
@@ -73,9 +73,9 @@ def input_paths(cascade: Cascade, image: Image) -> list[str]:
     """The files and folders that a run reads."""
     found = list(image.paths)
     for stage in cascade.stages:
-        found += stage.model.files()
+        found += stage.detector.files()
         # A mask may be an array that reads a file.
-        if hasattr(mask := getattr(stage.model, "path", None), "shape"):
+        if hasattr(mask := getattr(stage.detector, "path", None), "shape"):
             found += in_memory(mask).all_paths
     return found
 

@@ -153,7 +153,7 @@ def test_a_recipe_as_windows_saves_it_and_a_saved_one_read_the_same(project):
     (project / "lab/other.toml").write_bytes(RECIPE.replace("kind", "Kind").replace("\n", "\r\n").encode("utf-8-sig"))
     assert cd.load_cascade("lab/other.toml").settings() == clean.settings()
     save_cascade(clean, "moved.toml")
-    assert cd.load_cascade("moved.toml").stages[1].model.target.load()(np.array([1001]), 1000)
+    assert cd.load_cascade("moved.toml").stages[1].detector.target.load()(np.array([1001]), 1000)
     with pytest.raises(InputError, match="in memory"):
         save_cascade(cd.Cascade([cd.Stage(abs)]), "no.toml")
 

@@ -221,7 +221,7 @@ def test_a_recipes_code_is_followed_without_importing_it(project, target, is_ins
     project({f"{code}/{name}": text for name, text in PACKAGE.items()} | {"recipe/r.toml": recipe, "recipe/w.txt": "1"})
     if is_installed:
         sys.path.append(os.path.abspath("src"))
-    detector = cd.load_cascade("recipe/r.toml").stages[0].model
+    detector = cd.load_cascade("recipe/r.toml").stages[0].detector
     seen = [detector.fingerprint()]
     project({f"{code}/model.py": PACKAGE["model.py"].replace("print(1)", "print(2)")})
     project({f"{code}/lab/settings.py": '"""Settings."""\n\n# A remark.\nT = 300'})

@@ -153,7 +153,7 @@ def test_training_and_its_model_leave_torch_as_it_was(tmp_path, monkeypatch, kin
         )
         assert torch_state() == before
     before = torch_state()
-    loaded(trained.cascade.stages[0].model)
+    loaded(trained.cascade.stages[0].detector)
     assert torch_state() == before
 
 

@@ -41,6 +41,6 @@ def test_a_recipe_picks_the_papers_levels_and_thresholds(name, tmp_path):
         voxel_size=[(voxels[1] / factors[finer] * factor).tolist() for factor in factors],
     )
     stages = resolve_stages(cascade, image)
-    assert (cascade.rule, {stage.model.kind for stage in cascade.stages}) == ("chunk", {kind})
+    assert (cascade.rule, {stage.detector.kind for stage in cascade.stages}) == ("chunk", {kind})
     assert [stage.min_size for stage in stages] == least
     np.testing.assert_allclose([stage.level.voxel_size for stage in stages], voxels)

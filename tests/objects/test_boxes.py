@@ -255,7 +255,7 @@ def test_calibration_learns_a_gate_for_boxes_or_tunes_a_gate_of_boxes(run, clien
     result = run(tuned, pyramid(fine, [2]))
     same_rows(corners(result), boxes_of(reference(fine, 0)))
     assert result.summary["stages"][1]["blocks_run"] < 576 / 4
-    assert tuned.stages[0].model.kind == ("boxes" if gates else "screen")
+    assert tuned.stages[0].detector.kind == ("boxes" if gates else "screen")
 
 
 def test_a_recipe_names_a_function_of_boxes(tmp_path):

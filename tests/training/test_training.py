@@ -84,7 +84,7 @@ def test_a_forest_on_chosen_channels_of_a_time_series_of_volumes(run, tmp_path):
     labels = np.zeros(signal.shape, bool)
     labels[1] = MASK[:48, :100]
     first, second = (cd.train("forest", image, labels, tmp_path / name, channel=1, **QUICK) for name in "ab")
-    assert first.cascade.stages[1].model.fingerprint() == second.cascade.stages[1].model.fingerprint()
+    assert first.cascade.stages[1].detector.fingerprint() == second.cascade.stages[1].detector.fingerprint()
     assert len(first.report["levels"][1]["halo"]) == 3
     assert cd.evaluate(run(first.cascade, image), np.stack([labels[1]] * 2)).voxels.f1 > 0.95
 

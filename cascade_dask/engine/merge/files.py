@@ -58,7 +58,7 @@ class NodeResult(NamedTuple):
 class Merge:
     """What all tasks of a tree share. `records` holds the stage's fragments, and `work` the nodes' files."""
 
-    plan: StagePlan
+    stage_plan: StagePlan
     records: Journal
     work: Journal
 
@@ -74,7 +74,7 @@ class Merge:
 
     def load_fragments(self, name: str, prefix: str) -> Fragments:
         with self.open(name) as file:
-            return self.plan.stage.object_kind.fragment_type.from_arrays(file, prefix)
+            return self.stage_plan.stage.object_kind.fragment_type.from_arrays(file, prefix)
 
     def save_node(self, node: Node, objects: Pieces, is_kept: Array, arrays: Mapping[str, Array]) -> NodeResult:
         """Write a node's file: `arrays`, and in raster order the whole `objects` that it keeps."""

@@ -32,8 +32,8 @@ _PIECE_BITS = 32
 
 def leaf_fragments(merge: Merge, leaf: Node, given: LeafInput) -> Fragments:
     """A leaf's fragments, from the journal."""
-    stage, cells = merge.plan.stage, given.near.cells
-    empty = no_fragments(merge.plan)
+    stage, cells = merge.stage_plan.stage, given.near.cells
+    empty = no_fragments(merge.stage_plan)
     parts = [empty]
     for page in merge.records.read_fragments(stage.object_kind.fragment_type, given.records, given.lo, given.hi):
         cell = cells.ids(stage.raster.points(page.start) // cells.cell)
@@ -43,7 +43,7 @@ def leaf_fragments(merge: Merge, leaf: Node, given: LeafInput) -> Fragments:
 
 def merge_leaf(merge: Merge, leaf: Node, given: LeafInput) -> NodeResult:
     """Merge the fragments of a leaf."""
-    plan, kind = merge.plan, merge.plan.stage.object_kind
+    plan, kind = merge.stage_plan, merge.stage_plan.stage.object_kind
     fragments = leaf_fragments(merge, leaf, given)
     pieces = _with_flags(plan, fragments, kind.pieces(fragments, plan.tiling, given.groups), given)
     row, cell = kind.reached(fragments, given.near.cells)
@@ -60,31 +60,31 @@ def merge_leaf(merge: Merge, leaf: Node, given: LeafInput) -> NodeResult:
     return result._replace(touches=tuple(np.unique(reached).tolist()))
 
 
-def _with_flags(plan: StagePlan, fragments: Fragments, pieces: Pieces, given: LeafInput) -> Pieces:
+def _with_flags(stage_plan: StagePlan, fragments: Fragments, pieces: Pieces, given: LeafInput) -> Pieces:
     """`pieces`, with the flags that depend on the run and not on the kind of object."""
-    if not plan.is_gate:
-        pieces = pieces.flagged(IS_WANTED, wanted(plan, pieces.lo, pieces.hi))
-    if not plan.stage.object_kind.is_followed:
+    if not stage_plan.is_gate:
+        pieces = pieces.flagged(IS_WANTED, wanted(stage_plan, pieces.lo, pieces.hi))
+    if not stage_plan.stage.object_kind.is_followed:
         # A run has all of the objects that meet its blocks, so its audit must not count those as missed.
-        return pieces.flagged(IS_REPORTED, _meet(plan, fragments, given.audited))
-    if plan.is_gate and plan.stage.min_size > 1:
-        return pieces.flagged(IS_CUT, _touch_skipped(plan, fragments, given.examined))
+        return pieces.flagged(IS_REPORTED, _meet(stage_plan, fragments, given.audited))
+    if stage_plan.is_gate and stage_plan.stage.min_size > 1:
+        return pieces.flagged(IS_CUT, _touch_skipped(stage_plan, fragments, given.examined))
     return pieces
 
 
-def _meet(plan: StagePlan, fragments: Fragments, blocks: BlockSet) -> Array:
+def _meet(stage_plan: StagePlan, fragments: Fragments, blocks: BlockSet) -> Array:
     """Which fragments cover a voxel of `blocks`."""
     meets = np.zeros(len(fragments), bool)
     if blocks:
-        grid = plan.tiling.blocks
-        row, block = grid.met(*plan.stage.object_kind.bounds(fragments, plan.tiling))
+        grid = stage_plan.tiling.blocks
+        row, block = grid.met(*stage_plan.stage.object_kind.bounds(fragments, stage_plan.tiling))
         meets[row[blocks.holds(grid.ids(block))]] = True
     return meets
 
 
-def _touch_skipped(plan: StagePlan, fragments: Fragments, examined: BlockSet) -> Array:
+def _touch_skipped(stage_plan: StagePlan, fragments: Fragments, examined: BlockSet) -> Array:
     """Which fragments touch a block that is not among those `examined`."""
-    row, block = plan.stage.object_kind.reached(fragments, plan.tiling.blocks)
+    row, block = stage_plan.stage.object_kind.reached(fragments, stage_plan.tiling.blocks)
     blocks, inverse = np.unique(block, return_inverse=True)
     touches = np.zeros(len(fragments), bool)
     touches[row[~examined.holds(blocks)[inverse]]] = True
@@ -102,7 +102,7 @@ def find_contacts(merge: Merge, node: Node, leaf: Node, others: list[Node]) -> N
     contacts = [Table(dict.fromkeys(("lesser", "greater", "piece", "low_leaf", "high_leaf"), none))]
     for other in others:
         far_border = merge.load_fragments(other.name, _BORDER)
-        piece, far_piece = _touching_pieces(merge.plan, _facing(border, other), _facing(far_border, leaf))
+        piece, far_piece = _touching_pieces(merge.stage_plan, _facing(border, other), _facing(far_border, leaf))
         own_id = leaf.first << _PIECE_BITS | piece
         far_id = other.first << _PIECE_BITS | far_piece
         columns = {
@@ -123,12 +123,12 @@ def _facing(border: Fragments, leaf: Node) -> Fragments:
     return border.take((border["low_leaf"] <= leaf.first) & (leaf.first <= border["high_leaf"]))
 
 
-def _touching_pieces(plan: StagePlan, own: Fragments, far: Fragments) -> tuple[Ints, Ints]:
+def _touching_pieces(stage_plan: StagePlan, own: Fragments, far: Fragments) -> tuple[Ints, Ints]:
     """Each distinct pair of a piece of `own` and a piece of `far` that touch."""
     own = own.with_columns(is_far=np.zeros(len(own), bool))
     far = far.with_columns(is_far=np.ones(len(far), bool))
     both = own.join([own, far])
-    first, second = plan.stage.object_kind.touching(both)
+    first, second = stage_plan.stage.object_kind.touching(both)
     crosses = both["is_far"][first] != both["is_far"][second]
     first, second = first[crosses], second[crosses]
     is_first_far = both["is_far"][first]
@@ -143,7 +143,7 @@ def merge_children(merge: Merge, node: Node, children: list[Node], has_contacts:
     firsts = np.cumsum([0, *map(len, parts)])
     pieces = Pieces.concatenate(parts)
     del parts
-    kind = merge.plan.stage.object_kind
+    kind = merge.stage_plan.stage.object_kind
     borders = []
     for child, first in zip(children, firsts, strict=False):
         with merge.open(child.name) as file:
@@ -173,7 +173,7 @@ def _close(
     merge: Merge, node: Node, pieces: Pieces, owners: Ints, border: Table, arrays: dict[str, Array]
 ) -> NodeResult:
     """Fold pieces into their objects, and write the node's file, which also gets `arrays`."""
-    stage = merge.plan.stage
+    stage = merge.stage_plan.stage
     objects = pieces.combine(owners, stage.object_kind.measures)
     border = border.take((border["low_leaf"] < node.first) | (border["high_leaf"] >= node.stop))
     opened, piece = np.unique(owners[border["piece"]], return_inverse=True)

@@ -94,7 +94,7 @@ class Leaves:
 
     def input(self, leaf: int) -> LeafInput:
         scan, bundle = self.scan, self.bundles[leaf]
-        groups = scan.plan.tiling.groups
+        groups = scan.stage_plan.tiling.groups
         lo, hi = groups.bounds(np.array(bundle))
         around = groups.touched(lo - 1, hi + 1).tolist()
         known = [group for group in around if group in self.first_leaf]
@@ -105,15 +105,15 @@ class Leaves:
             cells = self.cells.touched(lo, hi)
             lo, hi = self.cells.bounds(cells[near.leaves(cells) == leaf])
         records = sorted({record for group in bundle for record in scan.found[group].records})
-        examined = scan.examined.only(around if scan.plan.is_gate else ())
+        examined = scan.examined.only(around if scan.stage_plan.is_gate else ())
         return LeafInput(records, np.array(bundle), lo, hi, near, examined, scan.apart_from.only(bundle))
 
 
 def choose_leaves(scan: StageScan, limit: LeafLoad) -> Leaves:
     """Bundle the groups that have foreground, along a Morton curve, into leaves that are within `limit`."""
-    tiling = scan.plan.tiling
+    tiling = scan.stage_plan.tiling
     cut_groups = set()
-    if not scan.plan.stage.object_kind.needs_whole_groups:
+    if not scan.stage_plan.stage.object_kind.needs_whole_groups:
         cut_groups = {group for group, found in scan.found.items() if found.fragments > limit.rows}
     leaf_voxels = 2 * limit.rows  # Without labels, at most every other voxel begins a run.
     cell = chunk_for(tiling.groups.cell, tiling.blocks.cell[-1], leaf_voxels) if cut_groups else tiling.groups.cell

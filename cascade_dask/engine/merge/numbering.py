@@ -61,7 +61,7 @@ def write_table_part(
     `nodes` are those that may hold some, and `before` counts the objects of the nodes that lie wholly before.
     The result is the sum, over these objects, of how many of them begin in the same block.
     """
-    plan, stage = merge.plan, merge.plan.stage
+    plan, stage = merge.stage_plan, merge.stage_plan.stage
     measures = stage.object_kind.measures
     parts = [Pieces.empty(len(stage.level.shape), empty_columns(measures, plan.image.channels))]
     for node in nodes:
@@ -115,7 +115,7 @@ def _fragments(merge: Merge, leaf: Leaf, numbering: Numbering) -> tuple[Fragment
     """A leaf's fragments in raster order, without their measures, and the id of each."""
     if leaf.batches is None:
         return merge.load_fragments(leaf.node.name, GEOMETRY), input_ids(merge, leaf.node, leaf.parent, numbering)
-    empty = no_fragments(merge.plan).with_columns(id=np.empty(0, np.int64))
+    empty = no_fragments(merge.stage_plan).with_columns(id=np.empty(0, np.int64))
     parts = [empty]
     for batch in leaf.batches:
         runs = merge.load_fragments(batch.name, f"{leaf.node.name}.")
@@ -132,7 +132,7 @@ def _kept_fragments(merge: Merge, leaf: Leaf, table: WrittenTable) -> tuple[Frag
 
 def flag(merge: Merge, leaf: Leaf, after: StagePlan) -> tuple[BlockSet, BlockSet]:
     """The blocks of the stage `after` that a leaf's objects flag, and those that its dropped objects would have."""
-    plan = merge.plan
+    plan = merge.stage_plan
     fragments, ids = _fragments(merge, leaf, ANY_IDS)
     lo, hi = plan.stage.object_kind.bounds(fragments, plan.tiling)
     is_kept = ids > 0
@@ -141,7 +141,7 @@ def flag(merge: Merge, leaf: Leaf, after: StagePlan) -> tuple[BlockSet, BlockSet
 
 def members(merge: Merge, leaf: Leaf, table: WrittenTable) -> Ints:
     """A row of block and id for each block of each object, as far as they lie in a leaf."""
-    plan, grid = merge.plan, merge.plan.tiling.blocks
+    plan, grid = merge.stage_plan, merge.stage_plan.tiling.blocks
     fragments, ids = _kept_fragments(merge, leaf, table)
     row, block = grid.met(*plan.stage.object_kind.bounds(fragments, plan.tiling))
     return np.unique(np.stack([grid.ids(block), ids[row]], axis=1), axis=0)
@@ -151,7 +151,7 @@ def write_labels(merge: Merge, leaf: Leaf, table: WrittenTable, claim: Claim, la
     """Write the shards of a leaf that has whole groups."""
     fragments, ids = _kept_fragments(merge, leaf, table)
     claim.confirm()
-    for shard, chunks in merge.plan.stage.object_kind.paint(fragments, ids, labels):
+    for shard, chunks in merge.stage_plan.stage.object_kind.paint(fragments, ids, labels):
         labels.write_shard(shard, chunks)
 
 
@@ -159,7 +159,7 @@ def write_cut_group(
     merge: Merge, group: int, leaves: list[Leaf], table: WrittenTable, claim: Claim, labels: SparseZarr
 ) -> None:
     """Write the shard of a group that several leaves share, one leaf at a time. No chunk lies in two."""
-    kind = merge.plan.stage.object_kind
+    kind = merge.stage_plan.stage.object_kind
     claim.confirm()
     shares = (chunks for leaf in leaves for _, chunks in kind.paint(*_kept_fragments(merge, leaf, table), labels))
     labels.write_shard(group, itertools.chain.from_iterable(shares))

@@ -70,7 +70,7 @@ def share_out(merge: Merge, leaf: Leaf, given: LeafInput, ids: CountFrom, batch_
 
     In a share, a run's label is the row of its object in the batch.
     """
-    measures = [measure.name for measure in merge.plan.stage.object_kind.measures]
+    measures = [measure.name for measure in merge.stage_plan.stage.object_kind.measures]
     object_ids = input_ids(merge, leaf.node, leaf.parent, ids)
     batch = np.searchsorted(batch_ids, object_ids, "right") - 1
     runs = leaf_fragments(merge, leaf.node, given).without(measures)
@@ -88,7 +88,7 @@ def share_out(merge: Merge, leaf: Leaf, given: LeafInput, ids: CountFrom, batch_
 
 def divide_batch(merge: Merge, batch: Batch, leaves: list[Node]) -> NodeResult:
     """Divide a batch's objects and measure the parts. `leaves` are those with a share of it."""
-    stage = merge.plan.stage
+    stage = merge.stage_plan.stage
     measures = stage.object_kind.measures
     objects = merge.closed_rows(batch.closed_by, batch.lo, batch.hi)
     gathered = _gather(merge, batch, leaves, objects)
@@ -104,7 +104,7 @@ def divide_batch(merge: Merge, batch: Batch, leaves: list[Node]) -> NodeResult:
         runs = measured_runs(share.start, share.lengths, share.voxel_values, voxel_part, measures)
         parts_here, owners = np.unique(runs["label"], return_inverse=True)
         found = runs.pieces(stage.raster, measures)
-        pieces.append(found.flagged(IS_WANTED, wanted(merge.plan, found.lo, found.hi)).combine(owners, measures))
+        pieces.append(found.flagged(IS_WANTED, wanted(merge.stage_plan, found.lo, found.hi)).combine(owners, measures))
         piece_parts.append(parts_here)
         run_parts.append(runs["label"].astype(np.int32))  # A part's number is below `MAX_VOXELS`.
         arrays |= Runs({"start": runs.start, "stop": runs.stop}).as_arrays(f"{leaf.name}.")
@@ -184,7 +184,7 @@ def _divide(merge: Merge, batch: Batch, leaves: list[Node], objects: Pieces, run
     for leaf in leaves:
         share = _share(merge, batch, leaf, ("start", "stop", PER_VOXEL + SCORE))
         scores[runs.places(share)] = share.voxel_values[SCORE]
-    return merge.plan.stage.object_kind.divide(objects, runs.start, runs.stop, scores)
+    return merge.stage_plan.stage.object_kind.divide(objects, runs.start, runs.stop, scores)
 
 
 def _check_size(merge: Merge, objects: Pieces, runs: int) -> None:
@@ -195,10 +195,10 @@ def _check_size(merge: Merge, objects: Pieces, runs: int) -> None:
 
 
 def _too_large(merge: Merge, component: Pieces, size: str) -> InputError:
-    axes = merge.plan.image.axes
+    axes = merge.stage_plan.image.axes
     where = Box.between(component.lo[0], component.hi[0]).describe(axes)
     return InputError(
-        f"stage {merge.plan.stage.index}: the component in {where} of its level has {size}. split takes at most "
+        f"stage {merge.stage_plan.stage.index}: the component in {where} of its level has {size}. split takes at most "
         f"{MAX_VOXELS:,} voxels, counting {RUN_VOXELS} more for each run of them along {axes[-1]}. "
         "Raise the threshold until the objects no longer all touch, use a coarser level, or leave split out."
     )

@@ -50,13 +50,13 @@ Tier = dict[Node, list[Node]]
 
 def merge_objects(executor: Executor, scan: StageScan, claim: Claim) -> MergedStage:
     """Merge the fragments of a scanned stage into its objects."""
-    plan = scan.plan
-    merge = Merge(plan, scan.journal, scan.journal.part(f"merge-{claim.token}"))
-    blocks = LEAF_VOXELS // math.prod(plan.tiling.blocks.cell)
-    leaves = choose_leaves(scan, LeafLoad(_row_limit(plan, LEAF_ROWS), blocks, LEAF_GROUPS))
+    stage_plan = scan.stage_plan
+    merge = Merge(stage_plan, scan.journal, scan.journal.part(f"merge-{claim.token}"))
+    blocks = LEAF_VOXELS // math.prod(stage_plan.tiling.blocks.cell)
+    leaves = choose_leaves(scan, LeafLoad(_row_limit(stage_plan, LEAF_ROWS), blocks, LEAF_GROUPS))
     tiers, results = _merge_upward(executor, merge, leaves)
     merged = MergedStage(executor, claim, merge, leaves, tiers, results)
-    return _divided(merged) if plan.stage.object_kind.divides else merged
+    return _divided(merged) if stage_plan.stage.object_kind.divides else merged
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class MergedStage:
 
     def write(self) -> WrittenTable:
         """Write the run's table and its labels."""
-        plan, folder = self.merge.plan, self.claim.folder
+        plan, folder = self.merge.stage_plan, self.claim.folder
         folder.remove(names.LABELS)
         table = self.write_table(names.OBJECTS)
         chunk = chunk_for(self.leaves.cells.cell, plan.tiling.blocks.cell[-1])
@@ -133,7 +133,7 @@ class MergedStage:
         first_keys = np.array([result.keys[0] for result in results], np.int64)
         last_keys = np.array([result.keys[-1] for result in results], np.int64)
         sample = np.unique(np.concatenate([[0], *(result.keys for result in results)]))
-        samples_per_part = max(_row_limit(self.merge.plan, PART_ROWS) // files.SAMPLE_EVERY, 1)
+        samples_per_part = max(_row_limit(self.merge.stage_plan, PART_ROWS) // files.SAMPLE_EVERY, 1)
         part_keys = np.append(sample[::samples_per_part], np.iinfo(np.int64).max)
         calls = []
         for part, (lo, hi) in enumerate(itertools.pairwise(part_keys)):
@@ -169,9 +169,9 @@ class MergedStage:
         self.executor.map(numbering.write_cut_group, cut, doing="writing the labels")
 
 
-def _row_limit(plan: StagePlan, limit: int) -> int:
+def _row_limit(stage_plan: StagePlan, limit: int) -> int:
     """As many of a stage's rows as take the memory of `limit` usual ones."""
-    width = max(no_fragments(plan).width, _USUAL_MEASURES)
+    width = max(no_fragments(stage_plan).width, _USUAL_MEASURES)
     return max(limit * (_ROW_NUMBERS + _USUAL_MEASURES) // (_ROW_NUMBERS + width), 1)
 
 
@@ -185,7 +185,7 @@ def _merge_upward(executor: Executor, merge: Merge, leaves: Leaves) -> tuple[lis
     inputs = ((merge, leaf, leaves.input(leaf.first)) for leaf in nodes)
     results = dict(zip(nodes, executor.map(joining.merge_leaf, inputs, doing="merging objects"), strict=True))
     tiers: list[Tier] = []
-    has_contacts = sum(result.border_rows for result in results.values()) > _row_limit(merge.plan, BORDER_ROWS)
+    has_contacts = sum(result.border_rows for result in results.values()) > _row_limit(merge.stage_plan, BORDER_ROWS)
     if has_contacts:
         tier = {leaf._replace(height=1): [leaf] for leaf in nodes}
         searches = [
@@ -227,7 +227,7 @@ def _divided(whole: MergedStage) -> MergedStage:
 
 def _batches(merged: MergedStage) -> list[Batch]:
     counts = {node: result.objects for node, result in merged.results.items() if result.objects}
-    voxels = _row_limit(merged.merge.plan, BATCH_VOXELS)
+    voxels = _row_limit(merged.merge.stage_plan, BATCH_VOXELS)
     calls = [(merged.merge, node, count, voxels) for node, count in counts.items()]
     batches: list[Batch] = []
     for node, rows in zip(counts, merged.executor.map(splitting.batch_rows, calls), strict=True):

@@ -43,27 +43,27 @@ class _RealPatch(NamedTuple):
     centre: Ints
 
 
-def retest(plan: StagePlan, result: ProbeResult, fullest: BlockDigest, pairs: Ints, work: int) -> ProbeResult:
+def retest(stage_plan: StagePlan, result: ProbeResult, fullest: BlockDigest, pairs: Ints, work: int) -> ProbeResult:
     """The probe result that holds for real objects too. This reads no voxel that the stage has not.
 
     `fullest` is the block with most foreground. `pairs` are neighbouring blocks to compare with one call on both.
     `work` is the number of voxels that the scan scored.
     """
-    with loaded_scorer(plan.stage) as scorer:
-        if plan.stage.detector.finds_boxes:
-            return _retest_boxes(plan, scorer, result, fullest)
-        detection = detection_for(plan, scorer)
+    with loaded_scorer(stage_plan.stage) as scorer:
+        if stage_plan.stage.detector.finds_boxes:
+            return _retest_boxes(stage_plan, scorer, result, fullest)
+        detection = detection_for(stage_plan, scorer)
         patch = _patch_with_longest_run(detection, fullest)
         retested = result
         if result.doubtful and fullest.voxels:
             retested = _measured_on_real_voxels(detection, result, patch, fullest.stop - fullest.start)
-        if plan.stage.detector.reach_varies and not retested.is_global:
+        if stage_plan.stage.detector.reach_varies and not retested.is_global:
             retested = _tested_on_real_colours(detection, retested, patch, work)
         has_changed = retested.is_global or retested.input_spec != result.input_spec
         # A scorer with a fixed tile cannot take two blocks in one call.
         if not has_changed and not result.input_spec.tile:
             retested = _tested_on_pairs(detection, retested, pairs)
-        return as_global(retested, plan.stage, scorer, patch.voxels) if retested.is_global else retested
+        return as_global(retested, stage_plan.stage, scorer, patch.voxels) if retested.is_global else retested
 
 
 def _patch_with_longest_run(detection: Detection, digest: BlockDigest) -> _RealPatch:
@@ -71,11 +71,11 @@ def _patch_with_longest_run(detection: Detection, digest: BlockDigest) -> _RealP
     reader = detection.reader
     inputs = list(reader.cuts(next(reader.slabs([np.array([digest.block])]))))
     if digest.voxels:
-        points = detection.plan.stage.raster.points(np.array([(digest.start + digest.stop) // 2]))
+        points = detection.stage_plan.stage.raster.points(np.array([(digest.start + digest.stop) // 2]))
     else:
         points = np.array([inputs[0].core.lo])
     chosen = next(item for item in inputs if item.core.holds(points).all())
-    centre = (points[0] - chosen.patch.box.lo)[-detection.plan.window.ndim :]
+    centre = (points[0] - chosen.patch.box.lo)[-detection.stage_plan.window.ndim :]
     return _RealPatch(chosen, without_nan(chosen.patch.voxels), centre)
 
 
@@ -83,7 +83,7 @@ def _measured_on_real_voxels(
     detection: Detection, result: ProbeResult, patch: _RealPatch, object_length: int
 ) -> ProbeResult:
     """`result`, with the reach that patches of real voxels show, if that is longer."""
-    stage = detection.plan.stage
+    stage = detection.stage_plan.stage
     input_spec = result.input_spec
 
     def make_patch(number: int, shape: Shape) -> Array:
@@ -105,7 +105,7 @@ def _measured_on_real_voxels(
 
 def _tested_on_real_colours(detection: Detection, result: ProbeResult, patch: _RealPatch, work: int) -> ProbeResult:
     """`result`, with the halo that combs in the colours of real objects need."""
-    stage = detection.plan.stage
+    stage = detection.stage_plan.stage
     patterns = PatternScorer(detection.scorer, patch.voxels, result.align, stage.threshold)
     is_foreground = detection.scores_of(patch.block_input) > stage.threshold
     palettes = real_palettes(patch.voxels[:, *patch.block_input.keep], is_foreground)
@@ -123,7 +123,7 @@ def _tested_on_real_colours(detection: Detection, result: ProbeResult, patch: _R
 
 def _tested_on_pairs(detection: Detection, result: ProbeResult, pairs: Ints) -> ProbeResult:
     """`result`, with a longer halo or marked global if there is a seam between any of the pairs of blocks."""
-    stage = detection.plan.stage
+    stage = detection.stage_plan.stage
     # One block is exact, where a longer halo is only another guess.
     prefers_one_block = stage.detector.reach_varies and result.fits_whole(stage)
     width = max((_seam_width(detection, pair, counts_lone_voxels=prefers_one_block) for pair in pairs), default=0)
@@ -138,8 +138,8 @@ def _tested_on_pairs(detection: Detection, result: ProbeResult, pairs: Ints) -> 
 
 def _seam_width(detection: Detection, pair: Ints, counts_lone_voxels: bool) -> int:
     """How far from the face of two blocks their foreground differs from that of one call on both; 0 if nowhere."""
-    stage = detection.plan.stage
-    lower, upper = (detection.plan.tiling.blocks.box(block) for block in pair)
+    stage = detection.stage_plan.stage
+    lower, upper = (detection.stage_plan.tiling.blocks.box(block) for block in pair)
     both = Box(lower.lo, upper.hi)
     apart = _assembled(detection.scores([pair]), both)
     together = _assembled(detection.together(pair, both), both)
@@ -170,14 +170,14 @@ def _has_neighbour(flags: Array) -> Array:
     return np.asarray(ndimage.maximum_filter(flags, footprint=around, mode="constant"))
 
 
-def _retest_boxes(plan: StagePlan, scorer: Scorer, result: ProbeResult, fullest: BlockDigest) -> ProbeResult:
+def _retest_boxes(stage_plan: StagePlan, scorer: Scorer, result: ProbeResult, fullest: BlockDigest) -> ProbeResult:
     """`result`, with the halo that the boxes of the fullest block need; or on a stated grid, with what they lose."""
     if not (result.doubtful and fullest.voxels):
         return result
     # Imported only here, since it loads Numba.
     from cascade_dask.engine.detect_boxes import BoxDetection
 
-    halo, score_lost = BoxDetection(plan, scorer).needed_halo(fullest.block)
+    halo, score_lost = BoxDetection(stage_plan, scorer).needed_halo(fullest.block)
     if result.stated_grid:
         return dataclasses.replace(result, seam_error=score_lost if score_lost else None)
     return result.with_input_spec(halo=halo[-result.input_spec.ndim :])

@@ -64,11 +64,11 @@ def probe(stage: ResolvedStage, first: ResolvedStage, region: Box | None, is_onl
         return dataclasses.replace(result, notes=scorer.notes)
 
 
-def try_block(plan: StagePlan) -> None:
+def try_block(stage_plan: StagePlan) -> None:
     """Run a stage's first block, so that a detector that can never work fails now."""
-    first_block = plan.tiling.blocks.ids(np.array([plan.region_blocks.lo]))
-    with loaded_scorer(plan.stage) as scorer:
-        detection_for(plan, scorer, InputError).fragments([first_block])
+    first_block = stage_plan.tiling.blocks.ids(np.array([stage_plan.region_blocks.lo]))
+    with loaded_scorer(stage_plan.stage) as scorer:
+        detection_for(stage_plan, scorer, InputError).fragments([first_block])
 
 
 @dataclasses.dataclass(frozen=True)
