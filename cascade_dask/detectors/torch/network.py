@@ -12,7 +12,7 @@ import torch
 
 from cascade_dask.detectors.base import InputSpec, Patch, Scorer, View
 from cascade_dask.detectors.torch.graph.cropped import CroppedModule
-from cascade_dask.detectors.torch.graph.layers import LAYOUTS, last_axes
+from cascade_dask.detectors.torch.graph.layers import fastest_layout, laid_out, last_axes
 from cascade_dask.detectors.torch.memory import largest_input
 from cascade_dask.detectors.torch.normalize import shift_and_scale
 from cascade_dask.detectors.torch.process_state import FULL_FLOAT32
@@ -67,7 +67,7 @@ class Network(Scorer):
         self.device = torch.device(device)
         self.on_gpu = self.device.type == "cuda"
         self.batch_voxels = _BATCH_VOXELS[self.device.type]
-        self.layout = LAYOUTS.get(input_spec.ndim, torch.contiguous_format)
+        self.layout = fastest_layout(input_spec.ndim)
         self.module = module.to(self.device, torch.float32)
         self._lay_out(self.layout)
         self.scaling: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -216,7 +216,7 @@ class Network(Scorer):
         self.layout = layout
         for weight in self.module.parameters():
             if weight.ndim == self.input_spec.ndim + 2:
-                weight.data = weight.data.to(memory_format=layout, copy=True)
+                weight.data = laid_out(weight.data, layout)
 
 
 def _main_output(module: torch.nn.Module, values: torch.Tensor) -> torch.Tensor:

@@ -30,7 +30,7 @@ class Graph:
         """The box `keep` of the output. `extents` are those of a recording for the shape of `values`."""
         windows = self._windows(extents, keep)
         first, *layers = self._nodes
-        held = {first: Part(values, Box.of(extents[0]), extents[0])}
+        held = {first: Part(values, Box.of(extents[0]))}
         uses_left = self._uses.copy()
         for node in layers:
             assert node.layer is not None
@@ -38,7 +38,7 @@ class Graph:
             inputs = [held[source].cut(needed) for source, needed in zip(node.inputs, needs, strict=True)]
             if node.layer.writes_input and not self._is_private(node.inputs[0]):
                 inputs[0] = inputs[0]._replace(values=inputs[0].values.clone())
-            held[node] = Part(node.layer.run(inputs, box), box, extents[node.tensor])
+            held[node] = Part(node.layer.run(inputs, box), box)
             for source in node.inputs:
                 uses_left[source] -= 1
                 if not uses_left[source]:

@@ -17,10 +17,21 @@ from torch.nn import functional
 
 from cascade_dask.geometry import Box, Shape
 
-LAYOUTS = {2: torch.channels_last, 3: torch.channels_last_3d}
-"""By number of spatial axes, the memory layout in which convolutions are fastest."""
-
+_LAYOUTS = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d}
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
+
+
+def fastest_layout(ndim: int) -> torch.memory_format:
+    """The memory layout in which convolutions over so many spatial axes are fastest."""
+    return _LAYOUTS[ndim]
+
+
+def laid_out(weight: Tensor, layout: torch.memory_format) -> Tensor:
+    """A convolution's weight in a memory layout."""
+    # With one input channel both layouts look contiguous, and only a copy gets the strides by which torch tells them.
+    if weight.is_contiguous(memory_format=layout) and weight.shape[1] > 1:
+        return weight
+    return weight.to(memory_format=layout, copy=True)
 
 
 def last_axes(slices: Iterable[slice | int]) -> Any:
@@ -29,16 +40,15 @@ def last_axes(slices: Iterable[slice | int]) -> Any:
 
 
 class Part(NamedTuple):
-    """The `values` in a `box` of a tensor of some `extent`."""
+    """The `values` in a `box` of a tensor."""
 
     values: Tensor
     box: Box
-    extent: Shape
 
     def cut(self, box: Box) -> Part:
         if box == self.box:
             return self
-        return Part(self.values[last_axes(box.within(self.box))], box, self.extent)
+        return Part(self.values[last_axes(box.within(self.box))], box)
 
 
 @dataclass(frozen=True)
@@ -148,8 +158,25 @@ class Concatenation(Pointwise):
     channels: Shape = ()
 
 
+class _Windowed(Layer):
+    """A layer whose output comes from a window of its input, which is padded where it passes the edges."""
+
+    mode: str = "constant"
+    value: float | None = None
+
+    @abstractmethod
+    def window(self, box: Box) -> Box:
+        """The window for `box` of the output."""
+
+    def needs(self, box: Box, extent: Shape) -> Box:
+        return _source_of(self.window(box), extent, self.mode)
+
+    def _read(self, inputs: Sequence[Part], box: Box) -> Tensor:
+        return _padded(inputs[0], self.window(box), self.mode, self.value)
+
+
 @dataclass(frozen=True, eq=False)
-class Shift(Layer):
+class Shift(_Windowed):
     """Padding, or with negative widths cropping: the output starts `before` voxels before the input."""
 
     before: Shape
@@ -158,19 +185,16 @@ class Shift(Layer):
 
     owns_output = False
 
-    def needs(self, box: Box, extent: Shape) -> Box:
-        return _source_of(self._in_input(box), extent, self.mode)
-
     def run(self, inputs: Sequence[Part], box: Box) -> Tensor:
-        return _padded(inputs[0], self._in_input(box), self.mode, self.value)
+        return self._read(inputs, box)
 
-    def _in_input(self, box: Box) -> Box:
+    def window(self, box: Box) -> Box:
         lo, hi = (tuple(n - width for n, width in zip(corner, self.before, strict=True)) for corner in box)
         return Box(lo, hi)
 
 
 @dataclass(frozen=True, eq=False)
-class Convolution(Layer):
+class Convolution(_Windowed):
     """A convolution. It pads only at the edges of the whole tensor, with `padding` zeros before the first voxel."""
 
     weight: Tensor
@@ -180,16 +204,13 @@ class Convolution(Layer):
     dilation: Shape
     groups: int
 
-    def needs(self, box: Box, extent: Shape) -> Box:
-        return _source_of(self._in_input(box), extent, "constant")
-
     def run(self, inputs: Sequence[Part], box: Box) -> Tensor:
-        return self.without_padding(_padded(inputs[0], self._in_input(box), "constant", None))
+        return self.without_padding(self._read(inputs, box))
 
     def without_padding(self, values: Tensor) -> Tensor:
         """The convolution of `values` wherever the kernel fits."""
         ndim = len(self.stride)
-        values = values.to(self.weight.dtype).contiguous(memory_format=LAYOUTS.get(ndim, torch.contiguous_format))
+        values = values.to(self.weight.dtype).contiguous(memory_format=fastest_layout(ndim))
         if values.is_cpu and torch.backends.mkldnn.is_available():
             # Left to choose, torch takes a kernel that is several times slower for a volume with few channels.
             return torch.mkldnn_convolution(
@@ -197,7 +218,7 @@ class Convolution(Layer):
             )
         return _CONVOLUTIONS[ndim](values, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
 
-    def _in_input(self, box: Box) -> Box:
+    def window(self, box: Box) -> Box:
         lo, hi = [], []
         for axis, (stride, padding) in enumerate(zip(self.stride, self.padding, strict=True)):
             span = (self.weight.shape[2 + axis] - 1) * self.dilation[axis] + 1
@@ -207,7 +228,7 @@ class Convolution(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Interleaved(Layer):
+class Interleaved(_Windowed):
     """A convolution of which each output voxel holds, in its channels, a whole `cell` of this layer's output.
 
     It stands for one that has `padding`, and whose input has each voxel repeated `repeats` times.
@@ -218,12 +239,8 @@ class Interleaved(Layer):
     repeats: Shape
     padding: Shape
 
-    def needs(self, box: Box, extent: Shape) -> Box:
-        return _source_of(self._in_input(box), extent, "constant")
-
     def run(self, inputs: Sequence[Part], box: Box) -> Tensor:
-        read = self._in_input(box)
-        cells = self.convolution.without_padding(_padded(inputs[0], read, "constant", None))
+        cells = self.convolution.without_padding(self._read(inputs, box))
         ndim = len(self.cell)
         counts = cells.shape[2:]
         # From (batch, *counts, *cell, channels), each axis of the cell goes behind its axis of counts.
@@ -231,10 +248,10 @@ class Interleaved(Layer):
         order = [axis for first in range(1, 1 + ndim) for axis in (first, first + ndim)]
         shape = Box.of(counts).scale(self.cell).hi
         values: Tensor = cells.permute(0, *order, -1).reshape(len(cells), *shape, -1).movedim(-1, 1)
-        origin = tuple(n * times + width for n, times, width in zip(read.lo, self.repeats, self.padding, strict=True))
-        return values[last_axes(box.within(Box(origin, origin)))]
+        first = zip(self.window(box).lo, self.repeats, self.padding, strict=True)
+        return _cut(values, tuple(n * times + width for n, times, width in first), box)
 
-    def _in_input(self, box: Box) -> Box:
+    def window(self, box: Box) -> Box:
         lo, hi = [], []
         for axis, (side, times, width) in enumerate(zip(self.cell, self.repeats, self.padding, strict=True)):
             first = (box.lo[axis] - width) // times
@@ -270,11 +287,16 @@ class Resampled(Layer):
 
     def run(self, inputs: Sequence[Part], box: Box) -> Tensor:
         origin = tuple(n // axis.down * axis.up for n, axis in zip(inputs[0].box.lo, self.axes, strict=True))
-        return self.call.on(inputs)[last_axes(box.within(Box(origin, origin)))]
+        return _cut(self.call.on(inputs), origin, box)
 
 
 class Repeated(Resampled):
     """Upsampling that repeats each voxel."""
+
+
+def _cut(values: Tensor, origin: Shape, box: Box) -> Tensor:
+    """`box` of a tensor, from `values` whose first voxel lies at `origin`."""
+    return values[last_axes(slice(lo - at, hi - at) for lo, hi, at in zip(box.lo, box.hi, origin, strict=True))]
 
 
 def _source_of(box: Box, extent: Shape, mode: str) -> Box:
@@ -294,5 +316,5 @@ def _padded(part: Part, box: Box, mode: str, value: float | None) -> Tensor:
         widths = []
         for axis in reversed(range(len(box.lo))):
             widths += [part.box.lo[axis] - outer.lo[axis], outer.hi[axis] - part.box.hi[axis]]
-        part = Part(functional.pad(part.values, widths, mode, value), outer, part.extent)
+        part = Part(functional.pad(part.values, widths, mode, value), outer)
     return part.cut(box).values

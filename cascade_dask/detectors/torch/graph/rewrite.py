@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from cascade_dask.detectors.torch.graph.layers import (
-    LAYOUTS,
     BatchNorm,
     Call,
     Concatenation,
@@ -21,6 +20,8 @@ from cascade_dask.detectors.torch.graph.layers import (
     Pointwise,
     Repeated,
     Slot,
+    fastest_layout,
+    laid_out,
     last_axes,
 )
 from cascade_dask.detectors.torch.graph.record import Node, Recording
@@ -138,7 +139,8 @@ def _cast(dtype: torch.dtype, node: Node) -> list[Node]:
 
     def cast(convolution: Convolution) -> Convolution:
         bias = None if convolution.bias is None else convolution.bias.to(dtype)
-        return dataclasses.replace(convolution, weight=_laid_out(convolution.weight.to(dtype)), bias=bias)
+        weight = laid_out(convolution.weight.to(dtype), fastest_layout(len(convolution.stride)))
+        return dataclasses.replace(convolution, weight=weight, bias=bias)
 
     layer = node.layer
     if isinstance(layer, Convolution):
@@ -146,11 +148,3 @@ def _cast(dtype: torch.dtype, node: Node) -> list[Node]:
     elif isinstance(layer, Interleaved):
         layer = dataclasses.replace(layer, convolution=cast(layer.convolution))
     return [dataclasses.replace(node, layer=layer)]
-
-
-def _laid_out(weight: Tensor) -> Tensor:
-    layout = LAYOUTS.get(weight.ndim - 2, torch.contiguous_format)
-    # With one input channel both layouts look contiguous, and only a copy gets the strides by which torch tells them.
-    if weight.is_contiguous(memory_format=layout) and weight.shape[1] > 1:
-        return weight
-    return weight.to(memory_format=layout, copy=True)
