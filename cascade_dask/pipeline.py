@@ -97,7 +97,7 @@ def run_image(
     `last_stage_probe`, that stage's detector is not tested again.
     """
     started = time.monotonic()
-    first_stage = resolve_stages(request.cascade, image)[0]
+    stages = resolve_stages(request.cascade, image)
     region = parse_region(request.region, image)
     identity = run_identity(request.recipe_identity, image, region, request.recall)
     with (
@@ -109,9 +109,9 @@ def run_image(
     ):
         logger.info("%s the run on %s in %s", "starting" if held.is_new else "resuming", image.location, folder)
         executor = opened.reporting_to(status.note)
-        require_worker_access(executor, folder, first_stage, region)
+        require_worker_access(executor, folder, stages[0], region)
         store = RunStore(held, ImageCheck(executor, image, held, status), status, started, request.max_blocks)
-        store.image_check.require_same()
+        store.image_check.require_same(stages)
         cascade = request.cascade
         if request.recall is not None:
             # Imported only here, since a run without calibration need not wait for it.

@@ -30,7 +30,7 @@ def calibrate_once(
     if saved is None:
         plan = make_plan(cascade, image, region, executor)
         check_plan(plan)
-        store.image_check.begin()
+        store.image_check.begin(plan)
         decision = calibrate(executor, plan, store.claim, recall, store.progress)
         saved = _Saved(decision=decision, fine=dataclasses.asdict(plan.probes[-1]))
         store.folder.write_json(names.CALIBRATION, saved)

@@ -276,6 +276,10 @@ class Detector(ABC):
         """What a mask is read from: a path, a URL, an image or an array. None for any other detector."""
         return None
 
+    def large_mask(self, view: View) -> tuple[Image, Level] | None:
+        """A mask whose voxels `content_digest` leaves out for their number, and how it lies over the image."""
+        return None
+
     @property
     def model_file(self) -> str | None:
         """The local file that workers need a copy of, if there is one."""

@@ -15,7 +15,7 @@ from cascade_dask.detectors.mask_field import mask_level
 from cascade_dask.errors import InputError, redact
 from cascade_dask.geometry import Box, Level, map_bounds, reduce_spans
 from cascade_dask.image import Array, Image, marks
-from cascade_dask.image.checksums import level_digest, values_digest
+from cascade_dask.image.checksums import is_digested, level_digest, values_digest
 
 _READ_VOXELS = 2**26
 """The most voxels of a mask that are read at once."""
@@ -90,6 +90,15 @@ class Mask(Detector):
             found.require_background()
             found.require_some()
         return _Lookup(InputSpec.known([0] * len(view.axes)), found.image, level, view.level, self.label)
+
+    def large_mask(self, view: View) -> tuple[Image, Level] | None:
+        is_file = isinstance(self.path, str) and "://" not in self.path
+        if is_file or isinstance(self.path, np.ndarray) or self._is_outlines:
+            return None
+        picture = self._open(view)
+        if is_digested(picture.levels[0].shape if isinstance(self.path, str | Image) else np.shape(self.path)):
+            return None
+        return picture, mask_level(picture, view.image)
 
     def _open(self, view: View) -> Image:
         if isinstance(self.path, Image):

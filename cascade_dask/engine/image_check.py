@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from cascade_dask.engine.journal import DAMAGE, Journal
+from cascade_dask.engine.mask_check import MaskRecord, large_masks
+from cascade_dask.engine.plan import Plan
 from cascade_dask.engine.read_log import ReadLog, Voxels
+from cascade_dask.engine.stages import ResolvedStage
 from cascade_dask.errors import InputError
 from cascade_dask.executor.base import Executor
 from cascade_dask.geometry import Box
@@ -41,9 +44,10 @@ class ImageCheck:
         self.claim = claim
         self.progress = progress
         self.stamp = ImageStamp.of(image)
+        self.masks: list[MaskRecord] = []
 
-    def require_same(self) -> None:
-        """Before an earlier attempt's work is used: refuse if the image is no longer what that attempt read."""
+    def require_same(self, stages: Sequence[ResolvedStage]) -> None:
+        """Before an earlier attempt's work is used: refuse if the image or a mask is no longer what that one read."""
         if self.claim.is_new:
             return
         folder = self.claim.folder
@@ -64,17 +68,30 @@ class ImageCheck:
         parts = _parts(self.claim.folder)
         if len(parts) < saved["parts"]:
             raise InputError(f"{folder} has lost some of its {names.CHECKSUMS}. The result still opens. {_REMEDY}")
+        self.masks = saved.get("masks", [])
+        self._compare_masks(stages)
         if self.stamp.vouches_for(saved["stamp"]):
             return
         self._compare([*parts, *records])
         if self.stamp.saved != saved["stamp"]:
             folder.write_json(_STAMP, saved | {"stamp": self.stamp.saved})
 
-    def begin(self) -> None:
-        """Start to write. A new run notes the stamp of its image."""
+    def begin(self, plan: Plan) -> None:
+        """Start to write. A new run notes the stamp of its image, and the part of each large mask that it uses."""
+        records = []
+        for number, mask in enumerate(large_masks([stage_plan.stage for stage_plan in plan.stages])):
+            box = mask.used_by(plan.stages[mask.stage.index])
+            # Calibration can move a mask to a level whose blocks reach further.
+            known = _box_of(self.masks[number]) if self.masks else None
+            if known is not None and known.union(box) == known:
+                records.append(self.masks[number])
+            else:
+                records.append(mask.record(self.executor, box.union(known or box)))
         self.claim.begin()
-        if self.claim.folder.read_json(_STAMP) is None:
-            self._save(0)
+        saved = self.claim.folder.read_json(_STAMP)
+        if saved is None or records != self.masks:
+            self.masks = records
+            self._save(0 if saved is None else saved["parts"])
 
     def finish(self) -> None:
         """Before the journal goes: keep its checksums, and fail if the image changed under this attempt."""
@@ -93,7 +110,19 @@ class ImageCheck:
         self._save(len(_parts(self.claim.folder)))
 
     def _save(self, parts: int) -> None:
-        self.claim.folder.write_json(_STAMP, {"stamp": self.stamp.saved, "parts": parts, "journal": _JOURNAL_LAYOUT})
+        saved = {"stamp": self.stamp.saved, "parts": parts, "journal": _JOURNAL_LAYOUT, "masks": self.masks}
+        self.claim.folder.write_json(_STAMP, saved)
+
+    def _compare_masks(self, stages: Sequence[ResolvedStage]) -> None:
+        folder = self.claim.folder
+        masks = large_masks(stages)
+        if len(masks) != len(self.masks):
+            raise InputError(f"{folder} has no checksum of its mask. A finished result still opens. {_REMEDY}")
+        for mask, saved in zip(masks, self.masks, strict=True):
+            if mask.record(self.executor, _box_of(saved))["checksum"] != saved["checksum"]:
+                raise InputError(
+                    f"{folder} holds another run: the mask of stage {mask.stage.index} has changed. {_REMEDY}"
+                )
 
     def _compare(self, files: list[str]) -> None:
         """Repeat the reads that `files` list. A task gets several files if they are many, or else a share of one."""
@@ -120,6 +149,10 @@ def has_changed(image: Image, folder: Folder) -> bool:
     log = ReadLog.join(_read_log(folder, name) for name in _parts(folder)[:1])
     spot_checks = itertools.islice(log, 0, None, max(len(log) // _SPOT_CHECKS, 1))
     return _first_change(image, spot_checks) is not None
+
+
+def _box_of(record: MaskRecord) -> Box:
+    return Box.between(record["lo"], record["hi"])
 
 
 def _parts(folder: Folder) -> list[str]:

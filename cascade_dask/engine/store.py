@@ -67,7 +67,7 @@ class RunStore:
         """Start to write. Until now the folder was only locked, and an earlier run in it was left as it was."""
         self.probes = list(plan.probes)
         self.warn(plan.warnings())
-        self.image_check.begin()
+        self.image_check.begin(plan)
         self.folder.remove(names.STOP)
         self.save_probes()
 

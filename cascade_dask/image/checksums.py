@@ -31,20 +31,23 @@ def checksum(voxels: Array) -> int:
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(voxels).reshape(-1).view(np.uint8).data)
 
 
+def is_digested(shape: Shape) -> bool:
+    """Whether voxels that are not in memory are few enough for a digest. Otherwise it has only their shape."""
+    return math.prod(shape) <= _MOST_DIGESTED_VOXELS
+
+
 def values_digest(array: Any) -> str:
-    """A digest of an array, which may be lazy. One of more than a billion voxels is known by its shape alone."""
+    """A digest of an array, which may be lazy."""
     shape = tuple(map(int, np.shape(array)))
-    if not isinstance(array, np.ndarray) and math.prod(shape) > _MOST_DIGESTED_VOXELS:
+    if not isinstance(array, np.ndarray) and not is_digested(shape):
         return str(shape)
     return _digest(shape, lambda box: np.asarray(array[box.slices]))
 
 
 def level_digest(image: Image) -> str:
-    """A digest of the finest stored level that has at most a billion voxels, or else of the image's shape."""
-    for index, level in enumerate(image.levels):
-        if math.prod(level.shape) <= _MOST_DIGESTED_VOXELS:
-            return _digest(level.shape, functools.partial(image.read, index))
-    return str(image.levels[0].shape)
+    """A digest of an image's finest level."""
+    shape = image.levels[0].shape
+    return _digest(shape, functools.partial(image.read, 0)) if is_digested(shape) else str(shape)
 
 
 def _digest(shape: Shape, read: Callable[[Box], Array]) -> str:

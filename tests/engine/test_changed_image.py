@@ -15,7 +15,7 @@ from helpers import serve, state, write_ome
 import cascade_dask as cd
 from cascade_dask.detectors import Intensity
 from cascade_dask.errors import InputError
-from cascade_dask.image import stamp
+from cascade_dask.image import checksums, stamp
 
 STAGES = [cd.Stage(Intensity(), 1, 10), cd.Stage(Intensity(), 0, 10, block=8)]
 CHANGED = "holds another run: the image's voxels have changed"
@@ -157,6 +157,28 @@ def test_a_changed_mask_is_noticed_and_a_rewritten_one_is_not(run, tmp_path, kin
         mask[152, 22] = 1
         with pytest.raises(InputError, match="stage 0 detector content differs"):
             run(stages(), scene(), first.path)
+
+
+@pytest.mark.parametrize(("kind", "recall"), [("dask", None), ("image", 0.9), ("url", None)])
+@pytest.mark.filterwarnings("ignore:No gate")
+def test_a_mask_too_large_for_a_fingerprint_is_compared_where_it_is_used(run, tmp_path, monkeypatch, kind, recall):
+    monkeypatch.setattr(checksums, "_MOST_DIGESTED_VOXELS", 1000)
+    mask = np.zeros((200, 200), np.uint8)
+    mask[:100] = 1
+    with serve(tmp_path) as (url, _):
+
+        def masked_run():
+            path = written("dask" if kind == "dask" else "zarr", tmp_path, mask)
+            path = {"image": cd.open_image(path), "url": f"{url}/image.zarr"}.get(kind, path)
+            stages = [cd.Stage(cd.detectors.Mask(path), block=8), STAGES[1]]
+            return run(stages, scene(), tmp_path / "out", region="y=0:120", recall=recall)
+
+        masked_run()
+        mask[199, 22] = 1
+        assert masked_run().count == 1
+        mask[110, 22] = 1
+        with pytest.raises(InputError, match="the mask of stage 0 has changed"):
+            masked_run()
 
 
 def test_a_result_reopens_an_image_whose_axes_were_reordered(run, tmp_path):
