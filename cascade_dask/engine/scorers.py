@@ -14,6 +14,7 @@ from cascade_dask.detectors import Detector
 from cascade_dask.detectors.base import Scorer, View
 from cascade_dask.engine.stages import ResolvedStage
 from cascade_dask.errors import InputError, in_stage, wrap_errors
+from cascade_dask.executor.allocator import HeapReserve
 from cascade_dask.executor.devices import torch_devices
 from cascade_dask.image import Image
 from cascade_dask.image.opening import open_marked
@@ -30,9 +31,11 @@ class Scorers:
         self._lock = threading.Lock()
         self._loaded: dict[tuple[Hashable, str], Scorer] = {}
         self._in_use: Counter[str] = Counter()
+        self._reserve = HeapReserve()
 
     def clear(self) -> None:
         self._loaded.clear()
+        self._reserve.release()
 
     def open_mask(self, source: Any, **options: Any) -> Image:
         return self.with_scratch(open_marked(source, **options))
@@ -56,6 +59,8 @@ class Scorers:
                 object.__setattr__(scorer, "notes", view.notes)
                 self._loaded[key] = scorer
             self._in_use[device] += 1
+            if detector.uses_torch and device == "cpu":
+                self._reserve.extend_to_this_thread()
         return scorer, device
 
     def release(self, device: str) -> None:
@@ -72,8 +77,12 @@ def scorers_of(detector: Detector) -> Scorers:
     with _lock:
         if id(detector) not in _by_detector:
             _by_detector[id(detector)] = Scorers()
-            weakref.finalize(detector, _by_detector.pop, id(detector))
+            weakref.finalize(detector, _forget, id(detector))
         return _by_detector[id(detector)]
+
+
+def _forget(key: int) -> None:
+    _by_detector.pop(key).clear()
 
 
 def view_of(stage: ResolvedStage) -> View:

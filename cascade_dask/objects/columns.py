@@ -49,7 +49,11 @@ class Table:
 
     def take(self, rows: Any) -> Self:
         """Some rows, chosen by indices or by a boolean array."""
-        return type(self)({name: column[rows] for name, column in self.columns.items()})
+        if not isinstance(rows, np.ndarray):
+            return type(self)({name: column[rows] for name, column in self.columns.items()})
+        # For columns of several values, this is several times as fast as indexing.
+        indices = np.flatnonzero(rows) if rows.dtype == bool else rows
+        return type(self)({name: _taken(column, indices) for name, column in self.columns.items()})
 
     def with_columns(self, **columns: Array) -> Self:
         """This table with columns added or replaced."""
@@ -70,6 +74,11 @@ class Table:
         for name, column in self.columns.items():
             rows[name] = column
         return rows
+
+
+def _taken(column: Array, indices: Ints) -> Array:
+    # `take` would first copy all of a column that is not contiguous, such as a field of packed rows.
+    return column.take(indices, axis=0) if column.flags.c_contiguous else column[indices]
 
 
 class Fragments(Table):

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import platform
 import subprocess
 import sys
 
@@ -168,3 +170,34 @@ def test_only_a_built_in_filter_on_a_small_image_runs_in_this_process_unasked(de
     image = cd.open_image(np.broadcast_to(np.uint8(0), (side, side)))
     with open_executor(ExecutorOptions(), workload_of(cd.Cascade([cd.Stage(detector)]), image)) as executor:
         assert executor.is_serial == is_light
+
+
+FAULTS_IN_A_THREAD = """
+import resource, threading
+import numpy as np
+from cascade_dask.executor.allocator import HeapReserve
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    for _ in range(50):
+        np.ones(2**20, np.uint8)
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+def compare():
+    reserve = HeapReserve()
+    without = faults()
+    reserve.extend_to_this_thread()
+    print(without, faults())
+    reserve.release()
+
+threading.Thread(target=compare).start()
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator needs the reserve")
+def test_a_worker_with_dasks_own_allocator_setting_reuses_its_arrays_memory():
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
+    environment["MALLOC_TRIM_THRESHOLD_"] = "65536"
+    printed = subprocess.check_output([sys.executable, "-c", FAULTS_IN_A_THREAD], env=environment)
+    without, with_reserve = map(int, printed.split())
+    assert with_reserve < without / 10
