@@ -18,6 +18,7 @@ NAMES = [
     "network",
     "dense_peers",
     "real_data",
+    "headline",
     "recall",
     "gating",
     "forest",

@@ -176,7 +176,7 @@ def calibrate(
         folder = Folder.of(scratch or stack.enter_context(tempfile.TemporaryDirectory()), storage_options)
         with wrap_errors("the calibration failed", RunError), on_workers(executor, given, opened):
             require_worker_access(executor, folder, first_stage, box)
-            return tune(executor, make_plan(given, opened, box, executor), folder, recall, shown)
+            return tune(executor, make_plan(given, opened, box, executor, for_calibration=True), folder, recall, shown)
 
 
 def run_cohort(

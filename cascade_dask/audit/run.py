@@ -82,9 +82,12 @@ def enlarge_audit(executor: Executor, store: RunStore, plan: Plan, summary: Summ
     share = plan.cascade.audit_share
     if names.SUMMARY not in store.folder.names():
         share = max(share, summary["recipe"]["audit"])  # An earlier attempt has begun to replace the audit's files.
+    # Counting blocks can only overstate the work, so this spares reading the coverage.
     if not _would_grow(summary["audit"], share, summary["stages"][-1]["blocks_run"]):
         return
     coverage = Coverage.read(store.folder, plan.last.tiling)
+    if not _would_grow(summary["audit"], share, coverage.work(plan.last)):
+        return
     store.claim.begin()
     audit = _run_blocks(executor, store, plan, coverage, share)
     store.image_check.finish()
@@ -95,19 +98,19 @@ def enlarge_audit(executor: Executor, store: RunStore, plan: Plan, summary: Summ
     store.claim.finish(dict(summary))
 
 
-def _would_grow(done: AuditSummary | None, share: float, blocks_run: int) -> bool:
+def _would_grow(done: AuditSummary | None, share: float, work: float) -> bool:
     """Whether an audit of `share` samples more than the one that is `done`."""
     if share <= 0:
         return False
-    return done is None or min(sample_size(share, blocks_run), done["blocks_skipped"]) > done["blocks"]
+    return done is None or min(sample_size(share, work), done["blocks_skipped"]) > done["blocks"]
 
 
 def _run_blocks(executor: Executor, store: RunStore, plan: Plan, coverage: Coverage, share: float) -> _Audit:
-    """Draw and run `share` as many blocks as the last stage ran. This writes only to the journal."""
+    """Draw and run blocks that cost `share` of the last stage's work. This writes only to the journal."""
     started = time.monotonic()
     last = plan.last.around(coverage.within)
     covered = coverage.covered()
-    count = sample_size(share, coverage.work)
+    count = sample_size(share, coverage.work(last))
     sample = draw(last, covered, coverage.near, count, plan.cascade.seed, coverage.within)
     logger.info("the audit runs %d of %d skipped blocks", len(sample.blocks), sample.skipped)
 
@@ -194,7 +197,7 @@ def _notes(audit: _Audit, recall: estimate.Recall) -> list[str]:
         notes.append("The run and its audit count only the objects that touch the mask.")
     if recall.is_wide:
         needed = estimate.blocks_to_narrow(coverage.objects, recall.missed, sample, coverage.crowding)
-        share = _round_up_to_two_digits(needed / max(coverage.work, 1))
+        share = _round_up_to_two_digits(needed / max(coverage.work(audit.stage_plan), 1))
         notes.append(
             f"The interval is wide, as it rests on {len(sample.blocks):,} of {sample.skipped:,} skipped blocks. "
             f"About {needed:,} (audit = {share:g}) would narrow it to {estimate.WIDE:g}. To run only those, repeat "

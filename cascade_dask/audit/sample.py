@@ -44,9 +44,9 @@ class _Stratum(NamedTuple):
         return np.full(len(self.drawn), self.size / max(len(self.drawn), 1))
 
 
-def sample_size(share: float, blocks_run: int) -> int:
+def sample_size(share: float, work: float) -> int:
     """How many blocks an audit asks for. It grows with `share` even if the gates flagged nothing."""
-    return max(math.ceil(share * max(blocks_run, 1)), _FEWEST_BLOCKS)
+    return max(math.ceil(share * max(work, 1)), _FEWEST_BLOCKS)
 
 
 def in_scope(stage_plan: StagePlan, within: BlockSet | None, blocks: Ints) -> Array:

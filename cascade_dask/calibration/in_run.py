@@ -28,7 +28,7 @@ def calibrate_once(
     """The tuned cascade, and its last stage's probe result. The choice is made once, and kept for later attempts."""
     saved: _Saved | None = None if store.claim.is_new else store.folder.read_json(names.CALIBRATION)
     if saved is None:
-        plan = make_plan(cascade, image, region, executor)
+        plan = make_plan(cascade, image, region, executor, for_calibration=True)
         check_plan(plan)
         store.image_check.begin(plan)
         decision = calibrate(executor, plan, store.claim, recall, store.progress)

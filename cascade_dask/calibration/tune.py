@@ -48,7 +48,7 @@ def tune(executor: Executor, plan: Plan, scratch: Folder, recall: float, progres
     decision = first.decision
     if first.better_block is not None:
         reblocked = _with_last(cascade, dataclasses.replace(cascade.stages[-1], block=first.better_block))
-        second_plan = make_plan(reblocked, plan.image, plan.region, executor)
+        second_plan = make_plan(reblocked, plan.image, plan.region, executor, for_calibration=True)
         second = _calibrate_in_scratch(executor, second_plan, scratch, recall, progress)
         blocks_sampled = first.decision["blocks_sampled"] + second.decision["blocks_sampled"]
         if second.cost < first.cost:
@@ -99,7 +99,7 @@ def _may_state_block(plan: Plan) -> bool:
     """
     last = plan.cascade.stages[-1]
     halo_may_not_hold = plan.probes[-1].is_global or (last.detector.reach_varies and bool(np.any(last.halo)))
-    return last.block is None and not halo_may_not_hold
+    return last.block is None and not halo_may_not_hold and not plan.last.tiling.shares_calls
 
 
 def _with_stated_block(plan: Plan) -> Cascade:

@@ -97,7 +97,9 @@ class ImageRuns:
         if self._claim.is_new or shares_probe:
             cascade = with_own_mask(self._request.cascade, member.mask, image)
             with on_workers(self.executor, cascade, image):
-                probe = make_plan(cascade, image, parse_region(self._request.region, image), self.executor).probes[-1]
+                region = parse_region(self._request.region, image)
+                is_calibrated = self._request.recall is not None
+                probe = make_plan(cascade, image, region, self.executor, for_calibration=is_calibrated).probes[-1]
             if shares_probe and not (probe.doubtful or probe.untried or probe.suspect_threshold):
                 logger.info("the last stage's probe on %s holds for all images of its kind", member.name)
                 self._probes[self._kind_of(image)] = probe

@@ -24,11 +24,11 @@ def _two_convolutions(inputs: int, outputs: int) -> nn.Sequential:
 
 
 class UNet(nn.Module):
-    """Two scales of 8 and 16 channels. Its stride is 2, and a halo of 8 is the least that leaves no seam."""
+    """Two scales of 8 and 16 channels. Its stride is 2, and a halo of 8 leaves no seam."""
 
-    def __init__(self) -> None:
+    def __init__(self, channels: int = 1) -> None:
         super().__init__()
-        self.down = _two_convolutions(1, 8)
+        self.down = _two_convolutions(channels, 8)
         self.bottom = _two_convolutions(8, 16)
         self.up = _two_convolutions(24, 8)
         self.logits = nn.Conv3d(8, 1, 1)

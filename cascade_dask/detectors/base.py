@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple, SupportsIndex
 import numpy as np
 
 from cascade_dask import validation
+from cascade_dask.detectors.cost import CallCost
 from cascade_dask.detectors.fingerprint import Dependencies, dependencies_of_class
 from cascade_dask.detectors.fingerprint.paths import file_digest, path_digest
 from cascade_dask.detectors.imports import Imports
@@ -160,6 +161,14 @@ class Scorer(ABC):
         patches are probes: every score is wanted, and none is held to a range.
         """
 
+    def known_input(self) -> InputSpec | None:
+        """Its input with the halo and the stride, if it can work those out, so that they need not be measured."""
+        return None
+
+    def call_cost(self, halo: Shape, align: Shape) -> CallCost | None:
+        """What a call with this halo and stride costs, or None if that follows from its detector's `voxel_ns`."""
+        return None
+
     def largest_input(self, call: Callable[[], object], voxels: int) -> int | None:
         """The most voxels that it can take at once in a worker's memory, or None if it cannot tell.
 
@@ -216,6 +225,8 @@ class Detector(ABC):
     """Whether the halo that it needs can depend on the objects, so that it is tested again on each image."""
     has_unscaled_scores: ClassVar[bool] = False
     """Whether its scores can be on any scale, so that the default threshold may be far off."""
+    voxel_ns: ClassVar[float | None] = None
+    """About how many nanoseconds a voxel takes on one core, if that is known."""
     is_mask: ClassVar[bool] = False
     """Whether it marks places of one image. Calibration leaves such a gate as it is."""
     is_learned_gate: ClassVar[bool] = False

@@ -11,6 +11,7 @@ class Intensity(Detector):
     """Each voxel's stored value as its score. It has no parameters."""
 
     kind = "intensity"
+    voxel_ns = 2.0
     has_unscaled_scores = True
 
     @property

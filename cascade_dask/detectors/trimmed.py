@@ -5,8 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from cascade_dask.detectors.base import InputSpec, Patch, Scorer
+from cascade_dask.detectors.cost import CallCost
 from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
+
+# For a forest, which smooths its halo one axis at a time, and has its trees vote only on the core.
+_PAID_SHARE = 0.3
+_CALL_NS = 10**6
 
 
 class TrimmedScorer(Scorer):
@@ -16,6 +21,9 @@ class TrimmedScorer(Scorer):
         self.input_spec = InputSpec(len(halo), halo, (1,) * len(halo), trim=halo)
         self.halo = halo
         self.function = function
+
+    def call_cost(self, halo: Shape, align: Shape) -> CallCost:
+        return CallCost(tuple(_PAID_SHARE * length for length in halo), call_ns=_CALL_NS)
 
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array]:
         return (self.function(*unpadded(patch, self.halo), threshold) for patch in patches)

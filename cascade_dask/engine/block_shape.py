@@ -20,6 +20,11 @@ _MOST_PLANES = 4
 """The depth of a block for a detector that works plane by plane."""
 _NEARLY_WHOLE = 1.25
 """An axis that is at most this much longer than a block is not divided, which would leave a sliver."""
+_SMALL_SIDE = {1: 256, 2: 32, 3: 16}
+"""The side of a block that shares its calls: about that of a cell, and long enough that few blocks are followed."""
+_LEAST_SMALL_SIDE = 4
+_ROUND_UP = 0.25
+"""A side is rounded down to a power of two, unless it is nearly the next one."""
 
 
 def choose_block(cascade: Cascade, stage: ResolvedStage, window: ReadWindow, next_block: Shape | None) -> Shape:
@@ -31,6 +36,32 @@ def choose_block(cascade: Cascade, stage: ResolvedStage, window: ReadWindow, nex
     else:
         block = _default_block(cascade, stage, window)
     return _checked(block, stage, window)
+
+
+def suits_small_blocks(cascade: Cascade, stage: ResolvedStage) -> bool:
+    """Whether a last stage behind gates gains by small blocks that share calls, and its settings allow them."""
+    is_stated = stage.block is not None or cascade.rule == "chunk"
+    # Which blocks are accepted depends on their size, and so would the objects.
+    has_accepted_blocks = any(gate.accept is not None for gate in cascade.stages)
+    # A cheap detector's time goes on decoding chunks, of which small blocks would skip no more.
+    return stage.object_kind.is_followed and not (is_stated or has_accepted_blocks or stage.detector.is_cheap)
+
+
+def small_block(stage: ResolvedStage, window: ReadWindow, largest_call: Shape) -> tuple[Shape, Shape]:
+    """A small block, and how many of those along each axis make a call area of about `largest_call`."""
+    plane_axes = len(window.halo) - window.ndim
+    voxel_size = np.array(stage.level.voxel_size or [1.0] * len(window.halo))
+    block = [1] * plane_axes
+    for axis in range(plane_axes, len(window.halo)):
+        # About a cube in micrometres.
+        side = _SMALL_SIDE[window.ndim] * voxel_size[plane_axes:].min() / voxel_size[axis]
+        side = max(2 ** math.floor(math.log2(side) + _ROUND_UP), _LEAST_SMALL_SIDE)
+        block.append(min(math.ceil(side / window.align[axis]) * window.align[axis], stage.level.shape[axis]))
+    # Powers of two, as groups are.
+    per_area = (
+        1 << (math.ceil(length / side) - 1).bit_length() for length, side in zip(largest_call, block, strict=True)
+    )
+    return tuple(block), tuple(per_area)
 
 
 def whole_block(stage: ResolvedStage, input_spec: InputSpec, largest_call: int) -> Shape:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from cascade_dask.engine.calls import Cover
+from cascade_dask.engine.layout import StagePlan
 from cascade_dask.errors import wrap_errors
 from cascade_dask.geometry import Ints
 from cascade_dask.geometry.blocks import BlockSet, Tiling
@@ -35,10 +37,9 @@ class Coverage:
     def accepted(self) -> BlockSet:
         return self.blocks[Reason.ACCEPTED]
 
-    @property
-    def work(self) -> int:
-        """How many blocks the detector ran on."""
-        return sum(map(len, self.blocks.values())) - len(self.accepted)
+    def work(self, stage_plan: StagePlan) -> float:
+        """The detector's work, counted in blocks that each have a call of their own, as an audit's do."""
+        return Cover(stage_plan).lone_blocks_worth(self.covered() - self.accepted)
 
     def covered(self) -> BlockSet:
         every = BlockSet(self.accepted.tiling)

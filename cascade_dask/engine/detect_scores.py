@@ -17,7 +17,7 @@ from cascade_dask.engine.reading import BlockInput
 from cascade_dask.engine.score_checks import ScoreCheck
 from cascade_dask.engine.window import checked
 from cascade_dask.errors import InputError, RunError
-from cascade_dask.geometry import Box, Ints
+from cascade_dask.geometry import Box, Ints, reduce_spans
 from cascade_dask.image import Array
 from cascade_dask.objects import BlockScores, Fragments
 
@@ -68,12 +68,54 @@ class ScoreDetection(Detection):
         if self.stage_plan.watched_stage is not None:
             self._note_near_misses(call, core, float(peak))
         if self.stage_plan.compares_faces:
-            self._faces += face_checksums(self.stage_plan, call, output)
+            is_near = None if call.shared is None else self._above(call, output, call.keep, reach=1)
+            for block in [call] if is_near is None else self._blocks_of(call, is_near):
+                self._faces += face_checksums(self.stage_plan, block, output)
         # A copy, because a function may reuse its output array for the block's next plane.
         return core.copy() if peak > threshold else None
 
+    def _by_block(self, call: BlockInput, own_part: Array | None) -> Iterator[Found]:
+        blocks = []
+        if own_part is not None:
+            if self._score_check is not None:
+                self._score_check.check(own_part)  # A small block would be too little to judge by.
+            whole = Box.of(own_part.shape).slices
+            blocks = list(self._blocks_of(call, self._above(call, own_part, whole, reach=0)))
+            for block in blocks:
+                yield block, own_part[block.core.within(call.core)[-own_part.ndim :]]
+        if not blocks:
+            yield call, None
+
+    def _above(self, call: BlockInput, scores: Array, core: tuple[slice, ...], reach: int) -> Array:
+        """Which of a call's shared blocks lie within `reach` of foreground. Its `core` is that part of `scores`."""
+        grid = self.stage_plan.tiling.blocks
+        found = scores > self.stage_plan.stage.threshold
+        for axis, (part, side) in enumerate(zip(core, grid.cell[-scores.ndim :], strict=True)):
+            lo = np.arange(part.start, part.stop, side)
+            hi = np.minimum(lo + side, part.stop)
+            found = (
+                reduce_spans(
+                    found, np.maximum(lo - reach, 0), np.minimum(hi + reach, found.shape[axis]), axis, np.maximum
+                )
+                if reach
+                else np.maximum.reduceat(found, lo, axis)
+            )
+        assert call.shared is not None
+        places = grid.indices(call.shared) - np.floor_divide(call.core.lo, grid.cell)
+        return np.asarray(found[*places.T[-scores.ndim :]])
+
+    def _blocks_of(self, call: BlockInput, chosen: Array) -> Iterator[BlockInput]:
+        """The `chosen` ones of a call's shared blocks, each as if it had had the call alone."""
+        assert call.shared is not None
+        ids = call.shared[chosen]
+        ndim = len(call.keep)
+        shift = np.subtract([part.start for part in call.keep], call.core.lo[-ndim:])
+        for block, lo, hi in zip(ids.tolist(), *self.stage_plan.tiling.blocks.bounds(ids), strict=True):
+            keep = Box.between(lo[-ndim:] + shift, hi[-ndim:] + shift).slices
+            yield BlockInput(block, Box.between(lo, hi), call.patch, keep, call.slab)
+
     def _encode(self, found: list[Found]) -> list[Fragments]:
-        if self._score_check is not None:
+        if self._score_check is not None and not self.stage_plan.tiling.shares_calls:
             for _, scores in found:
                 self._score_check.check(scores)
         return self.kind.encode(self._with_intensities(found, self.stage_plan.stage.threshold), self.stage_plan.tiling)

@@ -58,6 +58,8 @@ class Detection(ABC):
     def parts(self, groups: Iterable[Ints]) -> Iterator[Fragments]:
         """The same fragments in small parts, so that the caller need not hold all of them."""
         outputs = self._run(self._calls(groups), self.stage_plan.stage.threshold)
+        if self.stage_plan.tiling.shares_calls:
+            outputs = itertools.chain.from_iterable(itertools.starmap(self._by_block, outputs))
         for block, planes in itertools.groupby(outputs, _block_of):
             found = [(call, output) for call, output in planes if output is not None]
             parts = self._encode(found) if found else []
@@ -75,6 +77,8 @@ class Detection(ABC):
 
     def scores(self, groups: Iterable[Ints]) -> Iterator[tuple[Box, Array]]:
         """Where each block lies, or each of its planes, and its voxels' scores whatever the threshold."""
+        if self.stage_plan.tiling.shares_calls:
+            groups = (block for ids in groups for block in ids.reshape(-1, 1))
         return self._score_maps(self._calls(groups))
 
     def together(self, ids: Ints, box: Box) -> Iterator[tuple[Box, Array]]:
@@ -101,6 +105,10 @@ class Detection(ABC):
     @abstractmethod
     def _score_map(self, call: BlockInput, own_part: Any) -> Array | None:
         """A score for each voxel of the call's core, or None if it has none."""
+
+    def _by_block(self, call: BlockInput, own_part: Any) -> Iterator[Found]:
+        """A shared call's output, cut into its blocks. Those without foreground may be left out, but not all."""
+        raise NotImplementedError("only a detector that scores voxels can share calls")
 
     def _patch(self, call: BlockInput) -> Patch:
         """What the scorer is given for a call."""

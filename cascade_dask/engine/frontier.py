@@ -110,14 +110,14 @@ class Frontier:
         return self.finished + self.running + self.waiting
 
     def take(self, limit: int) -> BlockBatch | None:
-        """Up to `limit` blocks that are ready, or None."""
+        """Up to `limit` blocks that are ready, or None. Those of one call area stay together, even if more."""
         parts: list[Part] = []
         most_groups = groups_per_task(self.stage_plan.stage, self.stage_plan.tiling)
         while self._ready and limit > 0 and len(parts) < most_groups:
             group, bits = next(iter(self._ready.items()))
             if parts and bits.bit_count() > limit:
                 break
-            parts.append(self._take_part(group, _lowest(bits, limit)))
+            parts.append(self._take_part(group, self.stage_plan.tiling.first_areas(bits, limit)))
             limit -= parts[-1].bits.bit_count()
         visits = self._take_visits(limit)
         if not parts and not visits:
@@ -210,13 +210,3 @@ class Frontier:
             queue[group] = after
         else:
             queue.pop(group, None)
-
-
-def _lowest(bits: int, count: int) -> int:
-    """The lowest `count` set bits."""
-    if bits.bit_count() <= count:
-        return bits
-    rest = bits
-    for _ in range(count):
-        rest &= rest - 1
-    return bits ^ rest

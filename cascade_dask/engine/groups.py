@@ -12,6 +12,7 @@ from cascade_dask.geometry.blocks import Tiling
 # A group is one shard of the labels, which one task paints in memory, and one integer of a mask.
 _GROUP_VOXELS = 2**24
 _GROUP_BLOCKS = 2**12
+_GROUP_SMALL_BLOCKS = 2**14
 _TASK_GROUPS = 256
 # About a gigabyte of voxels, which is seconds of work for the cheapest detector.
 _TASK_GROUPS_UNDER_WIDE_CHUNKS = 32
@@ -43,14 +44,18 @@ def thinned(block: Shape, stage: ResolvedStage, window: ReadWindow) -> Shape:
     return tuple(sides.tolist())
 
 
-def blocks_per_group(stage: ResolvedStage, block: Shape) -> Shape:
-    """The shape of a group, in blocks: near a cube, but first as long as a chunk, so that few groups decode it."""
+def blocks_per_group(stage: ResolvedStage, block: Shape, per_area: Shape) -> Shape:
+    """The shape of a group, in blocks: near a cube, but first as long as a chunk, so that few groups decode it.
+
+    It is made of whole call areas.
+    """
     image = stage.image
     stored = image.levels[min(stage.level_index, len(image) - 1)]
     budget = _GROUP_VOXELS * math.prod(stored.factors) / math.prod(stage.level.factors)
-    count = [1] * len(block)
-    size = list(block)
-    while 2 * math.prod(size) <= budget and 2 * math.prod(count) <= _GROUP_BLOCKS:
+    count = list(per_area)
+    size = list(Box.of(per_area).scale(block).hi)
+    most_blocks = _GROUP_SMALL_BLOCKS if max(per_area) > 1 else _GROUP_BLOCKS
+    while 2 * math.prod(size) <= budget and 2 * math.prod(count) <= most_blocks:
         short = [axis for axis, n in enumerate(size) if n < stage.level.shape[axis]]
         if not short:
             break

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from cascade_dask import units, validation
 from cascade_dask.cascade import Cascade
-from cascade_dask.detectors.base import InputSpec
-from cascade_dask.engine.block_shape import choose_block
+from cascade_dask.detectors.cost import FILTER_VOXEL_NS, MODEL_VOXEL_NS, CallCost
+from cascade_dask.engine.block_shape import choose_block, small_block
 from cascade_dask.engine.groups import blocks_per_group
+from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.stages import ResolvedStage
 from cascade_dask.engine.window import ReadWindow
 from cascade_dask.errors import InputError, in_stage
@@ -40,6 +41,7 @@ class StagePlan:
     stage: ResolvedStage
     window: ReadWindow
     tiling: Tiling
+    cost: CallCost
     area: Box | None
     is_gate: bool
     by_chunk: bool
@@ -94,21 +96,23 @@ def lay_out(
     cascade: Cascade,
     image: Image,
     stages: Sequence[ResolvedStage],
-    input_specs: Sequence[InputSpec],
+    probes: Sequence[ProbeResult],
     region: Box | None,
-    compared: Collection[int] = (),
 ) -> list[StagePlan]:
-    """A plan for each stage. Those whose index is in `compared` compare their blocks' faces.
+    """A plan for each stage.
 
     The last stage comes first, since each gate looks only where it could flag a block of the stage after it.
     """
     plans: list[StagePlan] = []
     by_chunk = cascade.rule == "chunk"
     next_stage: StagePlan | None = None
-    for stage, input_spec in zip(reversed(stages), reversed(input_specs), strict=True):
-        window = ReadWindow.of(input_spec, len(image.axes))
+    for stage, probed in zip(reversed(stages), reversed(probes), strict=True):
+        window = ReadWindow.of(probed.input_spec, len(image.axes))
         with in_stage(stage.index):
             block = choose_block(cascade, stage, window, None if next_stage is None else next_stage.tiling.blocks.cell)
+        per_area = (1,) * len(block)
+        if probed.shares_calls:
+            block, per_area = small_block(stage, window, block)
         area = _area(stage, region, next_stage)
         is_last = next_stage is None
         skips_blocks = stage.index > 0 or area is not None
@@ -119,17 +123,25 @@ def lay_out(
         next_stage = StagePlan(
             stage,
             window,
-            Tiling(Grid(stage.level.shape, block), blocks_per_group(stage, block)),
+            Tiling(Grid(stage.level.shape, block), blocks_per_group(stage, block, per_area), per_area),
+            probed.cost or _cost_by_kind(stage, window),
             area,
             is_gate=not is_last,
             by_chunk=by_chunk,
             follows=is_last and skips_blocks and not by_chunk and stage.object_kind.is_followed,
             watched_stage=next_stage if needs_hints else None,
-            compares_faces=stage.index in compared,
+            compares_faces=probed.has_spare_halo,
             masks=tuple(_moved(stages[index], stage.level) for index in cascade.restricting if is_last),
         )
         plans.insert(0, next_stage)
     return plans
+
+
+def _cost_by_kind(stage: ResolvedStage, window: ReadWindow) -> CallCost:
+    """The cost of a scorer that states none, and so is taken to compute all of its halo."""
+    detector = stage.detector
+    usual = FILTER_VOXEL_NS if detector.is_cheap else MODEL_VOXEL_NS
+    return CallCost(window.halo[-window.ndim :], detector.voxel_ns or usual)
 
 
 def require_whole_objects(stage: ResolvedStage) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cascade_dask.cascade import Cascade
-from cascade_dask.engine.block_shape import whole_block
+from cascade_dask.engine.block_shape import suits_small_blocks, whole_block
 from cascade_dask.engine.layout import StagePlan, lay_out
 from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.probe.trial import probe, try_block
@@ -42,8 +42,7 @@ class Plan:
                 with in_stage(stage.index):
                     stage = dataclasses.replace(stage, block=whole_block(stage, probed.input_spec, probed.largest_call))
             stages.append(stage)
-        compared = {index for index, probed in enumerate(probes) if probed.has_spare_halo}
-        laid_out = lay_out(cascade, image, stages, [probed.input_spec for probed in probes], region, compared)
+        laid_out = lay_out(cascade, image, stages, probes, region)
         return cls(cascade, image, region, tuple(probes), tuple(laid_out))
 
     @property
@@ -71,10 +70,12 @@ def make_plan(
     region: Box | None,
     executor: Executor,
     known: Mapping[int, ProbeResult] | None = None,
+    *,
+    for_calibration: bool = False,
 ) -> Plan:
     """Test each stage's detector, and lay the stages out. A detector that can never work fails here.
 
-    Stages whose index is in `known` are not tested again.
+    Stages whose index is in `known` are not tested again. A plan `for_calibration` is laid out as if it had gates.
     """
     known = known or {}
     stages = resolve_stages(cascade, image)
@@ -86,7 +87,11 @@ def make_plan(
             probes.append(known[stage.index])
         else:
             gpu = stage.detector.uses_gpu and may_use_gpu
-            probes.append(executor.call(probe, stage, stages[0], region, len(stages) == 1, gpu=gpu))
+            is_gated = stage is stages[-1] and (
+                for_calibration or any(gate.detector.reads_voxels for gate in stages[:-1])
+            )
+            probed = executor.call(probe, stage, stages[0], region, len(stages) == 1, is_gated, gpu=gpu)
+            probes.append(dataclasses.replace(probed, has_small_blocks=is_gated and suits_small_blocks(cascade, stage)))
     plan = Plan.from_probes(cascade, image, region, probes)
     for stage_plan, probed in zip(plan.stages, probes, strict=True):
         if (probed.untried or probed.suspect_threshold) and stage_plan.stage.index not in known:

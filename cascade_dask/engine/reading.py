@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cascade_dask.detectors.base import Patch
+from cascade_dask.engine.calls import Call, Cover
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.window import padded
 from cascade_dask.geometry import Box, Ints
@@ -22,21 +23,37 @@ _SLAB_BYTES = 2**24
 
 
 class Slab(NamedTuple):
-    """Neighbouring blocks `ids`, read at once. `voxels` has shape (channels, *axes), and holds `box` and no more."""
+    """Neighbouring blocks `ids`, read at once. `voxels` has shape (channels, *axes), and holds `box` and no more.
+
+    If blocks share calls, a slab is of one call area, and has its `calls`.
+    """
 
     ids: Ints
     box: Box
     voxels: Array
+    calls: list[Call] | None = None
+
+
+class _Unread(NamedTuple):
+    """A `Slab` without its voxels."""
+
+    ids: Ints
+    box: Box
+    calls: list[Call] | None
 
 
 class BlockInput(NamedTuple):
-    """A block, or one plane of it for a detector with fewer axes. `keep` cuts `core` from the patch's scores."""
+    """A block, or one plane of it for a detector with fewer axes. `keep` cuts `core` from the patch's scores.
+
+    For a call that the blocks `shared` have in common, `core` holds them all, and `block` is the first.
+    """
 
     block: int
     core: Box
     patch: Patch
     keep: tuple[slice, ...]
     slab: Slab
+    shared: Ints | None = None
 
 
 class Reader:
@@ -58,7 +75,8 @@ class Reader:
 
     def slabs(self, groups: Iterable[Ints]) -> Iterator[Slab]:
         """Every block of `groups`, each an array of neighbouring blocks."""
-        parts = [part for ids in groups for part in self._split(ids)]
+        split = self._by_area if self.stage_plan.tiling.shares_calls else self._split
+        parts = [part for ids in groups for part in split(ids)]
         if len(parts) == 1:
             yield from self._load(*parts[0])
             return
@@ -76,16 +94,22 @@ class Reader:
         return Slab(ids[:1], box, self.read(box, self.stage_plan.stage.channels, int(ids[0])))
 
     def cuts(self, slab: Slab, bounds: tuple[Ints, Ints] | None = None) -> Iterator[BlockInput]:
-        """The detector's input for each block of `slab`. `bounds` are corners that replace those of its blocks."""
+        """The detector's input for each block or call of `slab`. `bounds` are corners that replace its blocks'."""
         window = self.stage_plan.window
         plane_axes = len(window.halo) - window.ndim
+        blocks = slab.ids.tolist()
+        shared: Sequence[Ints | None] = [None] * len(blocks)
+        if slab.calls is not None:
+            bounds = self._bounds(slab.calls)
+            blocks, shared = [int(call.ids[0]) for call in slab.calls], [call.ids for call in slab.calls]
         lo, hi = bounds or self.grid.bounds(slab.ids)
         first, stop = window.scored(lo, hi, self.grid.extent)
         wanted_lo, wanted_hi = first - window.trim, stop + window.trim
         inside: Array = np.asarray(((wanted_lo >= slab.box.lo) & (wanted_hi <= slab.box.hi)).all(axis=1))
         # All blocks' corners are computed at once, since small blocks would spend their time here.
-        for block, is_inside, core, wanted, in_slab, keep in zip(
-            slab.ids.tolist(),
+        for block, ids, is_inside, core, wanted, in_slab, keep in zip(
+            blocks,
+            shared,
             inside.tolist(),
             _boxes(lo, hi),
             _boxes(wanted_lo, wanted_hi),
@@ -95,22 +119,36 @@ class Reader:
         ):
             voxels = slab.voxels[:, *in_slab] if is_inside else padded(slab.voxels, slab.box, wanted)
             if not plane_axes:
-                yield BlockInput(block, core, Patch(voxels, wanted, self.grid.extent), keep, slab)
+                yield BlockInput(block, core, Patch(voxels, wanted, self.grid.extent), keep, slab, ids)
                 continue
             for plane in np.ndindex(*core.shape[:plane_axes]):
                 at = tuple(start + offset for start, offset in zip(core.lo, plane, strict=False))
                 patch = Patch(voxels[:, *plane], _plane_of(wanted, at), self.grid.extent)
-                yield BlockInput(block, _plane_of(core, at), patch, keep, slab)
+                yield BlockInput(block, _plane_of(core, at), patch, keep, slab, ids)
 
     def _box(self, ids: Ints) -> Box:
-        first, stop = self.stage_plan.window.scored(*self.grid.bounds(ids), self.grid.extent)
+        return self._box_around(*self.grid.bounds(ids))
+
+    def _bounds(self, calls: list[Call]) -> tuple[Ints, Ints]:
+        lo, hi = np.array([call.box for call in calls]).swapaxes(0, 1) * self.grid.cell
+        return lo, np.minimum(hi, self.grid.extent)
+
+    def _box_around(self, lo: Ints, hi: Ints) -> Box:
+        first, stop = self.stage_plan.window.scored(lo, hi, self.grid.extent)
         return (
             Box.between(first.min(axis=0), stop.max(axis=0))
             .grow(self.stage_plan.window.trim)
             .intersect(Box.of(self.grid.extent))
         )
 
-    def _split(self, ids: Ints) -> Iterator[tuple[Ints, Box]]:
+    def _by_area(self, ids: Ints) -> Iterator[_Unread]:
+        """Each call area's calls, with those of one shape in a row so that they batch."""
+        cover = Cover(self.stage_plan)
+        for area in cover.areas(ids):
+            calls = sorted(cover.calls(area), key=lambda call: call.box.shape)
+            yield _Unread(area, self._box_around(*self._bounds(calls)), calls)
+
+    def _split(self, ids: Ints) -> Iterator[_Unread]:
         """Halve until each part is a full box of blocks, so that no skipped chunk is read."""
         indices = self.grid.indices(ids)
         span = np.ptp(indices, axis=0) + 1
@@ -120,23 +158,26 @@ class Reader:
                 len(ids) == 1
                 or box.size * len(self.stage_plan.stage.channels) * self.image.dtype.itemsize <= _SLAB_BYTES
             ):
-                yield ids, box
+                yield _Unread(ids, box, None)
                 return
         axis = int(np.argmax((span - 1) * self.grid.cell / np.array(self.stage_plan.stage.level.chunks)))
         low = indices[:, axis] < indices[:, axis].min() + span[axis] // 2
         yield from self._split(ids[low])
         yield from self._split(ids[~low])
 
-    def _load(self, ids: Ints, box: Box) -> list[Slab]:
+    def _load(self, ids: Ints, box: Box, calls: list[Call] | None) -> list[Slab]:
         channels = self.stage_plan.stage.channels
         if not self.reads_voxels:
-            return [Slab(ids, box, np.broadcast_to(np.zeros((), self.image.dtype), (1, *box.shape)))]
+            return [Slab(ids, box, np.broadcast_to(np.zeros((), self.image.dtype), (1, *box.shape)), calls)]
         try:
-            return [Slab(ids, box, self.source.read(box, channels))]
+            return [Slab(ids, box, self.source.read(box, channels), calls)]
         except Exception:
-            # Block by block, so that an error names the one that it is about.
-            boxes = [(one, self._box(one)) for one in ids.reshape(-1, 1)]
-            return [Slab(one, box, self.read(box, channels, int(one[0]))) for one, box in boxes]
+            # Call by call, so that an error names the block that it is about.
+            if calls is None:
+                parts = [_Unread(one, self._box(one), None) for one in ids.reshape(-1, 1)]
+            else:
+                parts = [_Unread(call.ids, self._box_around(*self._bounds([call])), [call]) for call in calls]
+            return [Slab(ids, box, self.read(box, channels, int(ids[0])), calls) for ids, box, calls in parts]
 
 
 # These go by columns and make each row only when it is asked for. Thousands of rows at once would keep Python's

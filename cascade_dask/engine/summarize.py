@@ -44,6 +44,8 @@ def _layout(stage_plan: StagePlan) -> StageLayout:
         "object_axes": stage_plan.stage.raster.joined,
         "blocks_total": stage_plan.tiling.blocks.count,
     }
+    if stage_plan.tiling.shares_calls:
+        layout["largest_call"] = tuple(map(min, stage_plan.tiling.areas.cell, stage_plan.stage.level.shape))
     if stage_plan.stage.step is not None:
         layout["step"] = stage_plan.stage.step
     return layout
@@ -57,7 +59,10 @@ def _resolved_recipe(plan: Plan) -> dict[str, Any]:
         # No index names a level that was computed between two others.
         if stage.step is None:
             settings["level"] = stage.level_index
-        settings.update(block=stage_plan.tiling.blocks.cell, halo=window.halo, align=window.align)
+        # A stated block would get a call of its own.
+        if not stage_plan.tiling.shares_calls:
+            settings["block"] = stage_plan.tiling.blocks.cell
+        settings.update(halo=window.halo, align=window.align)
         settings["min_size"] = stage.min_size
         if stage_plan.is_gate:
             settings["margin"] = stage.margin

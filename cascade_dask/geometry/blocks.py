@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +15,40 @@ from cascade_dask.geometry import Box, Grid, Ints, Shape, by_value
 
 @dataclass(frozen=True)
 class Tiling:
-    """A level cut into blocks. A group is a box of `per_group` blocks, and one shard of the labels."""
+    """A level cut into blocks. A group is a box of `per_group` blocks, and one shard of the labels.
+
+    A call area is a box of `per_area` blocks within a group, which may share a call of the detector.
+    """
 
     blocks: Grid
     per_group: Shape
+    per_area: Shape
+
+    @property
+    def shares_calls(self) -> bool:
+        return max(self.per_area) > 1
+
+    @cached_property
+    def areas(self) -> Grid:
+        """The call areas, over voxels."""
+        return Grid(self.blocks.extent, Box.of(self.per_area).scale(self.blocks.cell).hi)
+
+    def first_areas(self, bits: int, count: int) -> int:
+        """The bits of a group's first call areas: as many areas as have `count` bits together, and at least one."""
+        if bits.bit_count() <= count:
+            return bits
+        if not self.shares_calls:
+            rest = bits
+            for _ in range(count):
+                rest &= rest - 1
+            return bits ^ rest
+        taken = 0
+        for area in _area_bits(self.per_group, self.per_area):
+            more = taken | bits & area
+            if taken and more.bit_count() > count:
+                break
+            taken = more
+        return taken
 
     @cached_property
     def groups(self) -> Grid:
@@ -46,6 +76,17 @@ class Tiling:
 
 def _bits(flags: NDArray[np.bool_]) -> int:
     return int.from_bytes(np.packbits(flags, axis=None, bitorder="little").tobytes(), "little")
+
+
+@lru_cache(16)
+def _area_bits(per_group: Shape, per_area: Shape) -> list[int]:
+    """For each call area of a group, the bits of its blocks."""
+    found = []
+    for area in Box.of(per_group).tiles(per_area):
+        flags = np.zeros(per_group, bool)
+        flags[area.slices] = True
+        found.append(_bits(flags))
+    return found
 
 
 @dataclass

@@ -15,6 +15,8 @@ from cascade_dask.storage import names
 from cascade_dask.storage.folder import Folder
 
 _GROUPS_PER_SHARD = 2**16
+_GROUPS_OF_SMALL_BLOCKS_PER_SHARD = 2**8
+"""The driver lists all the examined blocks of a shard."""
 
 
 class Reason(IntEnum):
@@ -39,7 +41,8 @@ def count_masks(folder: Folder) -> int:
 def write_mask(folder: Folder, image: Image, stage: int, level: Level, blocks: Mapping[Reason, BlockSet]) -> None:
     """Write the mask of the stage with that index, which ran at `level`. `blocks` are disjoint sets."""
     tiling = blocks[Reason.FLAGGED].tiling
-    side = 2 ** (_GROUPS_PER_SHARD.bit_length() // len(level.shape))
+    per_shard = _GROUPS_OF_SMALL_BLOCKS_PER_SHARD if tiling.shares_calls else _GROUPS_PER_SHARD
+    side = 2 ** (per_shard.bit_length() // len(level.shape))
     groups = Grid(tiling.groups.shape, tuple(min(side, 1 << (n - 1).bit_length()) for n in tiling.groups.shape))
     shards = Grid(tiling.blocks.shape, Box.of(groups.cell).scale(tiling.per_group).hi)
     writer = SparseZarr(folder, names.mask(stage), shards, chunk_for(shards.cell, 1), "uint8")

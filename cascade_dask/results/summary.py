@@ -26,6 +26,7 @@ class StageLayout(TypedDict):
 
     level: int
     block: Sequence[int]
+    largest_call: NotRequired[Sequence[int]]
     halo: Sequence[int]
     align: Sequence[int]
     step: NotRequired[Sequence[float]]

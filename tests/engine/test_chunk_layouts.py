@@ -269,7 +269,7 @@ def test_room_for_a_few_planes_is_enough(decodes, run, tmp_path):
 def test_groups_that_share_chunks_run_together(chunks, axes, tmp_path):
     zarr.create_array(tmp_path / "a", shape=(512,) * 3, chunks=chunks, dtype="u2")
     (bound,) = resolve_stages(cd.Cascade([LAST]), cd.open_image(tmp_path / "a"))
-    tiling = Tiling(Grid((512,) * 3, (32,) * 3), (2, 2, 2))
+    tiling = Tiling(Grid((512,) * 3, (32,) * 3), (2, 2, 2), (1, 1, 1))
     groups = np.random.default_rng(0).permutation(tiling.groups.count)[:400]
     order = running_order(bound, tiling, groups)
     assert sorted(order) == sorted(groups)

@@ -22,7 +22,7 @@ BLOCKS = SIDE * SIDE
 NO_SEEDS = np.empty((0, 3), np.int64)
 _IMAGE = cd.open_image(np.zeros((4 * SIDE, 4 * SIDE), np.uint8))
 _PLAN = make_plan(cd.Cascade([cd.Stage(Intensity(), threshold=0, block=4)]), _IMAGE, None, SerialExecutor()).last
-TILING = Tiling(_PLAN.tiling.blocks, (2, 4))
+TILING = Tiling(_PLAN.tiling.blocks, (2, 4), (1, 1))
 PLAN = dataclasses.replace(_PLAN, tiling=TILING)
 
 

@@ -12,7 +12,7 @@ from cascade_dask.geometry.blocks import BlockSet, Tiling
 def tilings(draw):
     ndim = draw(st.integers(1, 3))
     extent, cell, per_group = (draw(st.tuples(*[st.integers(1, most)] * ndim)) for most in (20, 4, 5))
-    return Tiling(Grid(extent, cell), per_group)
+    return Tiling(Grid(extent, cell), per_group, (1,) * ndim)
 
 
 def as_blocks(tiling, ids):
@@ -58,7 +58,7 @@ def test_covering_takes_the_blocks_that_meet_a_box(tiling, data):
 
 
 def test_a_petavoxel_costs_only_its_flagged_groups():
-    tiling = Tiling(Grid((10**5,) * 3, (8,) * 3), (16,) * 3)
+    tiling = Tiling(Grid((10**5,) * 3, (8,) * 3), (16,) * 3, (1,) * 3)
     ids = [0, 10**9, tiling.blocks.count - 1]
     blocks = as_blocks(tiling, ids)
     assert len(blocks.packed()) == 3

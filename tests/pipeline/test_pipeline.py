@@ -115,6 +115,17 @@ def test_gated_in_this_process(subject, run):
     assert 0 < len(check_complete_audit(result, subject.large.truth)) < len(subject.large.truth)
 
 
+def test_gated_with_no_block_stated(subject, run):
+    """Models then get small blocks that share calls."""
+    cascade = subject.cascade(GATE, audit=COMPLETE)
+    last = dataclasses.replace(cascade.stages[-1], block=None)
+    result = run(dataclasses.replace(cascade, stages=[GATE, last]), subject.large.path, workers=0)
+    check_complete_audit(result, subject.large.truth)
+    if last.detector.kind in ("torch", "unet", "forest", "ilastik"):
+        assert result.summary["stages"][-1]["largest_call"] == list(LARGE)
+        assert result.summary["audit"]["missed_objects"]
+
+
 def test_region(subject, run):
     check_found(run(subject.cascade(), subject.large.path, region=REGION), subject.touching(IN_REGION))
 

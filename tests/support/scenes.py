@@ -11,6 +11,7 @@ from cascade_dask.audit import estimate
 from cascade_dask.audit.sample import draw
 from cascade_dask.detectors.base import InputSpec
 from cascade_dask.engine.layout import lay_out
+from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.stages import resolve_stages
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.image import reduce
@@ -72,7 +73,7 @@ def scene(look, side, count, seed, background=None):
 @functools.cache
 def _audited_plan():
     cascade, image = cd.Cascade([cd.Stage(marked, block=4)]), cd.open_image(np.zeros((400, 400), np.uint8))
-    return lay_out(cascade, image, resolve_stages(cascade, image), [InputSpec(2)], None)[0]
+    return lay_out(cascade, image, resolve_stages(cascade, image), [ProbeResult(InputSpec(2))], None)[0]
 
 
 def audit_trial(kind, seed):

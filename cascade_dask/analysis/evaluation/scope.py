@@ -10,6 +10,7 @@ from cascade_dask.cascade import Cascade, Stage
 from cascade_dask.detectors import Intensity, Mask
 from cascade_dask.detectors.base import InputSpec
 from cascade_dask.engine.layout import lay_out
+from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.restriction import wanted
 from cascade_dask.engine.stages import resolve_stages
 from cascade_dask.errors import InputError
@@ -96,8 +97,8 @@ def under_masks(run: Result) -> UnderMasks:
     ]
     cascade = Cascade([*stages, Stage(Intensity(), _stages(run)[-1]["level"])])
     image = dataclasses.replace(run.layout, options=run.summary["image"].get("options", {}))
-    input_specs = [InputSpec.known([0] * len(image.spatial_axes))] * len(cascade.stages)
-    plan = lay_out(cascade, image, resolve_stages(cascade, image), input_specs, None)[-1]
+    probes = [ProbeResult(InputSpec.known([0] * len(image.spatial_axes)))] * len(cascade.stages)
+    plan = lay_out(cascade, image, resolve_stages(cascade, image), probes, None)[-1]
     return lambda lo, hi, level: wanted(plan, *map_bounds(lo, hi, level, plan.stage.level))
 
 

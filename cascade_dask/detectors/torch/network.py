@@ -1,5 +1,6 @@
 """Runs a torch network on batches of patches, on a CPU or a GPU."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -11,19 +12,25 @@ import numpy as np
 import torch
 
 from cascade_dask.detectors.base import InputSpec, Patch, Scorer, View
+from cascade_dask.detectors.cost import CallCost
+from cascade_dask.detectors.torch.graph import analysis
 from cascade_dask.detectors.torch.graph.cropped import CroppedModule
 from cascade_dask.detectors.torch.graph.layers import fastest_layout, laid_out, last_axes
+from cascade_dask.detectors.torch.graph.record import Recording
 from cascade_dask.detectors.torch.memory import largest_input
 from cascade_dask.detectors.torch.normalize import shift_and_scale
 from cascade_dask.detectors.torch.process_state import FULL_FLOAT32
 from cascade_dask.errors import InputError
-from cascade_dask.geometry import Box
+from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 
 # A CPU is fastest while activations stay in its cache; a GPU needs enough work to fill it.
 _BATCH_VOXELS = {"cpu": 2**16, "cuda": 2**23}
 _RANGE_SLACK = 1e-3
 """How far rounding may take a score outside 0 to 1."""
+_COSTED_SIDE = 64
+_ANALYSED_SIDE = 128
+"""The input on which the layers show their reach. A longer reach is measured, as its far end seldom matters."""
 
 
 class _Batch(NamedTuple):
@@ -63,6 +70,7 @@ class Network(Scorer):
         self.activation = activation
         self.label = label
         self.batch = batch
+        self.channels = view.channels
         self.modules = nullcontext() if modules is None else modules
         self.device = torch.device(device)
         self.on_gpu = self.device.type == "cuda"
@@ -90,6 +98,35 @@ class Network(Scorer):
 
     def largest_input(self, call: Callable[[], object], voxels: int) -> int:
         return largest_input(call, voxels)
+
+    def known_input(self) -> InputSpec | None:
+        if self.input_spec.tile or any(self.input_spec.trim or ()):
+            return None
+        recording = self._recording((_ANALYSED_SIDE,) * self.input_spec.ndim)
+        reach = None if recording is None else analysis.reach(recording)
+        if recording is None or reach is None:
+            return None
+        # A module whose calls change with its input's size could give other scores in other blocks.
+        other = self._recording(tuple(_ANALYSED_SIDE + step for step in reach.stride))
+        if other is None or not other.is_like(recording):
+            return None
+        return dataclasses.replace(self.input_spec, halo=reach.halo, align=reach.stride)
+
+    def call_cost(self, halo: Shape, align: Shape) -> CallCost | None:
+        lo = tuple(math.ceil(length / step) * step for length, step in zip(halo, align, strict=True))
+        sides = tuple(math.lcm(_COSTED_SIDE, 2 * step) for step in align)
+        core = Box.between(lo, np.add(lo, sides))
+        recording = None if any(self.input_spec.trim or ()) else self._recording(core.grow(lo).hi)
+        return None if recording is None else analysis.call_cost(recording, core)
+
+    @torch.inference_mode()
+    def _recording(self, shape: Shape) -> Recording | None:
+        """The layers for an input of `shape`, if they can stand for the module."""
+        if self.batch:
+            return None  # It would be recorded on real tensors, which takes as long as running it.
+        blank = torch.zeros((), device=self.device).expand(1, self.channels, *shape)
+        with self.modules, FULL_FLOAT32 if self.on_gpu else nullcontext():
+            return self._cropped.recording(blank, shape)
 
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array | None]:
         # One batch is launched ahead, so the device works while the host labels the last and reads the next.

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from cascade_dask.detectors.base import InputSpec, Patch, Scorer, View
+from cascade_dask.detectors.cost import CallCost
 from cascade_dask.detectors.torch.network import Network
 from cascade_dask.detectors.trimmed import unpadded
 from cascade_dask.geometry import Shape
@@ -24,6 +25,9 @@ class UNetScorer(Scorer):
     @property
     def precision(self) -> str:
         return self.network.precision
+
+    def call_cost(self, halo: Shape, align: Shape) -> CallCost | None:
+        return self.network.call_cost(halo, align)
 
     def scores(self, patches: Iterable[Patch], threshold: float | None) -> Iterator[Array | None]:
         return self.network.scores(map(self._inside_image, patches), threshold)

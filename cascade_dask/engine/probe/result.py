@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cascade_dask.detectors.base import InputSpec
+from cascade_dask.detectors.cost import CallCost
 from cascade_dask.engine.stages import ResolvedStage
 from cascade_dask.geometry import Shape
 
@@ -35,6 +36,8 @@ class ProbeResult:
             where they meet.
         largest_call: The most voxels that the detector is given as one block.
         suspect_threshold: A sample of the image scored far above the default threshold everywhere.
+        cost: What a call costs, for a last stage that gates may skip.
+        has_small_blocks: Its blocks are small and share calls, for as long as its halo is not in doubt.
     """
 
     input_spec: InputSpec
@@ -48,6 +51,8 @@ class ProbeResult:
     has_spare_halo: bool = False
     largest_call: int = MAX_WHOLE_VOXELS
     suspect_threshold: bool = False
+    cost: CallCost | None = None
+    has_small_blocks: bool = False
 
     @classmethod
     def restored(cls, saved: Mapping[str, Any]) -> ProbeResult:
@@ -55,7 +60,8 @@ class ProbeResult:
         input_spec: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in saved["input_spec"].items()
         }
-        return cls(**{**saved, "input_spec": InputSpec(**input_spec)})
+        cost = saved.get("cost") and CallCost(**saved["cost"] | {"paid_halo": tuple(saved["cost"]["paid_halo"])})
+        return cls(**{**saved, "input_spec": InputSpec(**input_spec), "cost": cost})
 
     @property
     def halo(self) -> Shape:
@@ -73,6 +79,11 @@ class ProbeResult:
     def runs_whole(self) -> bool:
         """Whether the stage must run as one block."""
         return self.is_global and not self.stated_grid
+
+    @property
+    def shares_calls(self) -> bool:
+        """Whether neighbouring blocks run in one call. That changes no score only if the halo is enough."""
+        return self.has_small_blocks and not (self.doubtful or self.is_global or self.input_spec.tile)
 
     def fits_whole(self, stage: ResolvedStage) -> bool:
         """Whether the stage's level is small enough to run as one block."""

@@ -39,8 +39,8 @@ _PAST_FAINT_REACH = 32
 """Extreme voxels show smaller weights than noise does. Only a change this far past twice the halo is global."""
 
 
-def probe(stage: ResolvedStage, first: ResolvedStage, region: Box | None, is_only: bool) -> ProbeResult:
-    """What `stage` needs around a block. `is_only` says that it is the cascade's only stage.
+def probe(stage: ResolvedStage, first: ResolvedStage, region: Box | None, is_only: bool, is_gated: bool) -> ProbeResult:
+    """What `stage` needs around a block. It may be the cascade's only stage, or a last one that has or gets gates.
 
     Test patches are made from the level of the `first` stage, so that no block is read that a gate might skip.
     """
@@ -57,10 +57,15 @@ def probe(stage: ResolvedStage, first: ResolvedStage, region: Box | None, is_onl
                 result = _tested_on_cubes(result, stage, scorer, read_sample())
         elif declared.halo is not None and declared.align is not None:
             result = _as_declared(declared, given)
+        elif (known := scorer.known_input()) and _allows(given, known):
+            result = dataclasses.replace(_as_declared(known, given), seam_error=0.0, stated_grid=given.stated_grid)
+            _check_score_range(scorer, read_sample(), result, stage.threshold)
         else:
             result = _measured(stage, scorer, read_sample(), given)
         if is_only and may_lack_threshold(stage.settings):
             result = dataclasses.replace(result, suspect_threshold=_all_above_one(scorer, read_sample(), result.align))
+        if is_gated:
+            result = dataclasses.replace(result, cost=scorer.call_cost(result.halo, result.align))
         return dataclasses.replace(result, notes=scorer.notes)
 
 
@@ -89,6 +94,12 @@ def _given_by(stage: ResolvedStage, ndim: int) -> _Given:
             f"{ndim} axes. Leave it out to have it measured."
         )
     return _Given(halo, align, stated_grid=stage.block is not None and halo is not None)
+
+
+def _allows(given: _Given, known: InputSpec) -> bool:
+    """Whether any halo that the user gave is known to be enough. What a shorter one leaves must be measured."""
+    assert known.halo is not None
+    return given.halo is None or bool(np.greater_equal(given.halo, known.halo).all())
 
 
 def _common_align(ndim: int, *aligns: Shape | None) -> Shape:

@@ -71,6 +71,15 @@ class CroppedModule:
             structure.agrees = False
             return None
 
+    def recording(self, values: Tensor, extent: Shape) -> Recording | None:
+        """The layers for the shape of `values`, if they are shown to agree with the module."""
+        with self._lock:
+            prepared = self._prepare(values, extent)
+        if prepared is None:
+            return None
+        structure, extents = prepared
+        return structure.recording._replace(extents=extents)
+
     def _prepare(self, values: Tensor, extent: Shape) -> tuple[_Structure, tuple[Shape, ...]] | None:
         """The structure and the extents for the shape of `values`, if its graph can be used."""
         try:

@@ -24,7 +24,7 @@ class Graph:
     def __init__(self, nodes: list[Node]) -> None:
         self._nodes = nodes
         self._uses = Counter(source for node in nodes for source in node.inputs)
-        self._windows = functools.lru_cache(_WINDOWS_KEPT)(functools.partial(_windows, nodes))
+        self._windows = functools.lru_cache(_WINDOWS_KEPT)(functools.partial(windows_for, nodes))
 
     def run(self, values: Tensor, extents: tuple[Shape, ...], keep: Box) -> Tensor:
         """The box `keep` of the output. `extents` are those of a recording for the shape of `values`."""
@@ -50,7 +50,7 @@ class Graph:
         return self._uses[node] == 1 and node.layer is not None and node.layer.owns_output
 
 
-def _windows(nodes: list[Node], extents: tuple[Shape, ...], keep: Box) -> Windows:
+def windows_for(nodes: list[Node], extents: tuple[Shape, ...], keep: Box) -> Windows:
     """Work back from the output. A node computes the box around all that its users need."""
     wanted = {nodes[-1]: keep}
     windows: Windows = {}

@@ -63,6 +63,15 @@ def record(forward: Callable[[Tensor], Any], example: Tensor) -> Recording:
     return Recording(recorder.nodes, recorder.node_of[output], tuple(recorder.extents))
 
 
+def needed_for(output: Node, nodes: list[Node]) -> list[Node]:
+    """Those of `nodes` that `output` depends on, in order."""
+    needed = {output}
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.inputs)
+    return [node for node in nodes if node in needed]
+
+
 class _Recorder(torch.overrides.TorchFunctionMode):
     """Sees this thread's calls of torch's functions, and keeps those that the input affects."""
 

@@ -24,7 +24,7 @@ from cascade_dask.detectors.torch.graph.layers import (
     laid_out,
     last_axes,
 )
-from cascade_dask.detectors.torch.graph.record import Node, Recording
+from cascade_dask.detectors.torch.graph.record import Node, Recording, needed_for
 from cascade_dask.geometry import Box, Shape
 
 _ADD = Pointwise(Call(Tensor.add_, (Slot(0), Slot(1)), {}, writes_input=True))
@@ -41,7 +41,7 @@ def rewritten(recording: Recording, dtype: torch.dtype, device: torch.device) ->
     if device.type == "cpu":  # These have not been timed on a GPU.
         rules += [_skip_repeated_voxels, _fill_vectors]
     rules.append(functools.partial(_cast, dtype))
-    nodes = _needed_for(recording.output, recording.nodes)
+    nodes = needed_for(recording.output, recording.nodes)
     for rule in rules:
         nodes = _apply(rule, nodes)
     return nodes
@@ -53,15 +53,7 @@ def _apply(rule: Rule, nodes: list[Node]) -> list[Node]:
     for node in nodes:
         new_nodes += rule(dataclasses.replace(node, inputs=tuple(new_of[source] for source in node.inputs)))
         new_of[node] = new_nodes[-1]
-    return _needed_for(new_nodes[-1], new_nodes)
-
-
-def _needed_for(output: Node, nodes: list[Node]) -> list[Node]:
-    needed = {output}
-    for node in reversed(nodes):
-        if node in needed:
-            needed.update(node.inputs)
-    return [node for node in nodes if node in needed]
+    return needed_for(new_nodes[-1], new_nodes)
 
 
 def _fold_batch_norm(node: Node) -> list[Node]:
