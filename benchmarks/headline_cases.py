@@ -30,18 +30,18 @@ def stored(path, make, **options):
 
 
 def real_somas(data, folder):
-    """The network learns from one volume. The gate is calibrated on half of another, and timed on the other half."""
+    """The network and its gate learn from one volume, and are timed on another."""
+    seen = tifffile.imread(data / "somas/crop_planes_ch0.tif")
+    unseen = tifffile.imread(data / "somas/signal_unlabelled.tif")
     weights = folder / "soma-unet.safetensors"
     if not weights.exists():
-        voxels = tifffile.imread(data / "somas/crop_planes_ch0.tif")
-        truth = soma_network.somas_in(voxels) > 0
-        soma_network.train(weights, voxels[None], truth, np.argwhere(truth))
-    upper, lower = np.split(tifffile.imread(data / "somas/signal_unlabelled.tif"), 2, axis=1)
+        truth = soma_network.somas_in(seen) > 0
+        soma_network.train(weights, seen[None], truth, np.argwhere(truth))
     layout = {"axes": "zyx", "voxel_size": SOMA_VOXEL_UM}
     return Case(
         soma_network.cascade_of(weights, channels=1),
-        stored(folder / "somas-calibration.zarr", lambda: upper, **layout),
-        stored(folder / "somas-timed.zarr", lambda: mirrored(lower, np.multiply(lower.shape, 4)), **layout),
+        stored(folder / "somas-calibration.zarr", lambda: seen, **layout),
+        stored(folder / "somas-timed.zarr", lambda: mirrored(unseen, np.multiply(unseen.shape, (5, 2, 4))), **layout),
         target=3,
     )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Unpack
@@ -142,8 +143,8 @@ def calibrate(
 ) -> Cascade:
     """The cascade that should take least time while finding `recall` of the dense run's objects. It needs no labels.
 
-    The gates are tuned; if there is none, one is learned. A last stage with no `block` gets one. The figures are in
-    the result's `calibration`.
+    The gates are tuned; if there is none, one is learned. A last stage with no `block` gets one, unless its blocks
+    share calls. The figures are in the result's `calibration`.
 
     Parameters
     ----------
@@ -160,6 +161,7 @@ def calibrate(
     """
     from cascade_dask.calibration.tune import tune
 
+    started = time.monotonic()
     opened = open_image(image, **opening)
     given = as_cascade(cascade)
     if seed is not None:
@@ -176,7 +178,9 @@ def calibrate(
         folder = Folder.of(scratch or stack.enter_context(tempfile.TemporaryDirectory()), storage_options)
         with wrap_errors("the calibration failed", RunError), on_workers(executor, given, opened):
             require_worker_access(executor, folder, first_stage, box)
-            return tune(executor, make_plan(given, opened, box, executor, for_calibration=True), folder, recall, shown)
+            return tune(
+                executor, make_plan(given, opened, box, executor, for_calibration=True), folder, recall, shown, started
+            )
 
 
 def run_cohort(
@@ -218,7 +222,7 @@ def run_cohort(
     from cascade_dask.cohort.run import run_images
     from cascade_dask.pipeline import Request
 
-    request = Request(as_cascade(cascade).audited(audit), recall, region, None, max_blocks)
+    request = Request(as_cascade(cascade).audited(audit), recall, region, None, max_blocks, is_cohort=True)
     options = ExecutorOptions.checked(client, cluster, workers, device)
     folder = Folder.of(out, storage_options)
     return run_images(request, images, folder, opener, opening, options, overwrite, progress)

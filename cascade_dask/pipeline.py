@@ -43,7 +43,7 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What to do with an image. The fields are options of `run`."""
+    """What to do with an image. The fields are options of `run`, and whether the image is one of a cohort."""
 
     cascade: Cascade
     recall: float | None = None
@@ -51,6 +51,7 @@ class Request:
     until: int | None = None
     max_blocks: int | None = None
     overwrite: bool = False
+    is_cohort: bool = False
 
     def __post_init__(self) -> None:
         if self.max_blocks is not None:
@@ -117,7 +118,9 @@ def run_image(
             # Imported only here, since a run without calibration need not wait for it.
             from cascade_dask.calibration.in_run import calibrate_once
 
-            cascade, last_stage_probe = calibrate_once(executor, store, cascade, image, region, request.recall)
+            cascade, last_stage_probe = calibrate_once(
+                executor, store, cascade, image, region, request.recall, request.is_cohort
+            )
         # Calibration may have made new gates, which the workers do not have yet.
         with on_workers(executor, cascade):
             if summary := store.earlier_summary():

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import math
+import time
 import warnings
 from typing import NamedTuple
 
 import numpy as np
 
-from cascade_dask.calibration.candidates import Candidates, find_candidates, mask_choices, masks_of
+from cascade_dask.calibration.budget import AT_RISK, Budget
+from cascade_dask.calibration.candidates import (
+    Candidate,
+    Candidates,
+    find_candidates,
+    levels_to_survey,
+    mask_choices,
+    masks_of,
+)
 from cascade_dask.calibration.decision import Decision, GateChoice, with_gates
-from cascade_dask.calibration.fit import FEWEST_OBJECTS, SampledObjects
-from cascade_dask.calibration.rounds import Sampled, sample_in_rounds
-from cascade_dask.calibration.selection import FittedGate, cheapest_gates
-from cascade_dask.calibration.survey import Survey
+from cascade_dask.calibration.distil.candidate import distil
+from cascade_dask.calibration.distil.design import choose_design
+from cascade_dask.calibration.fit import FEWEST_OBJECTS, SampledObjects, objects_to_certify
+from cascade_dask.calibration.rounds import Rounds
+from cascade_dask.calibration.selection import FittedGate, cheapest_gates, least_work
+from cascade_dask.calibration.speed_up import Purpose, speed_up
+from cascade_dask.calibration.survey import Survey, time_stage
 from cascade_dask.engine.journal import Journal
 from cascade_dask.engine.layout import require_whole_objects
 from cascade_dask.engine.plan import Plan
@@ -23,13 +34,22 @@ from cascade_dask.engine.stage_scan import StageScan
 from cascade_dask.errors import CascadeWarning, InputError
 from cascade_dask.executor.base import Executor
 from cascade_dask.geometry.blocks import BlockSet
+from cascade_dask.image import Array
 from cascade_dask.progress import Progress
 from cascade_dask.results.claim import Claim
 
 logger = logging.getLogger(__name__)
 
-_SIGNIFICANCE = 0.05
-"""Finding all of n objects certifies a recall r, with 95% confidence, once r**n is below this."""
+_ROUNDS_NS = 0.3e9
+"""What the rounds cost besides their blocks, as measured."""
+_SEEN_SLOWNESS = 30
+_ASSUMED_SLOWNESS = 10
+"""A function that took so many times a small network's time is counted as so many. Only the class is taken from the
+clock, so that timing seldom changes the gate."""
+_OBJECTS_TO_LEARN_FROM = 150
+_NEARLY_ALL = 0.7
+"""The even draw grows to hold so many objects, unless the sample has this share of all. Guesses."""
+_FEWEST_OBJECTS_TO_LEARN_FROM = 12
 
 
 class _Selection(NamedTuple):
@@ -48,26 +68,95 @@ def check_plan(plan: Plan) -> None:
         warnings.warn(text, CascadeWarning, stacklevel=2)
 
 
-def calibrate(executor: Executor, plan: Plan, claim: Claim, recall: float, progress: Progress) -> Decision:
+class Calibration(NamedTuple):
+    """A `decision`, and the median size of the sampled objects in voxels of the last stage, if it chose a gate."""
+
+    decision: Decision
+    object_size: Array | None
+
+
+def calibrate(
+    executor: Executor, plan: Plan, claim: Claim, recall: float, progress: Progress, purpose: Purpose
+) -> Calibration:
     """The gates with which `plan` should do least work, and still find `recall` of its last stage's objects.
 
     The last stage's sampled blocks stay in the journal of `claim`, which has begun, so a run need not repeat them.
     """
+    began = time.monotonic()
+    budget = Budget(plan.last, purpose.is_reused)
     survey = Survey.of(executor, plan, progress)
-    candidates = find_candidates(survey)
     scan = _empty_scan(executor, plan, claim)
+    levels, survey_cost = levels_to_survey(survey, budget)
+    steps_aside = _costs_too_much(executor, budget, survey_cost)
+    budget.spent += survey_cost
+    candidates = find_candidates(survey, levels, budget, with_gates=not steps_aside)
+    object_size = None
     if candidates.by_gate:
+        rounds = Rounds(scan, claim, budget, candidates, recall, plan.cascade.seed, progress)
         progress.start("calibration")
-        sampled = sample_in_rounds(scan, claim, candidates, recall, plan.cascade.seed, progress)
-        progress.finish(f"{len(scan.examined):,} blocks, {sampled.objects.size:,} objects")
-        selection = _select(candidates, sampled, recall)
+        rounds.explore(candidates)
+        progress.finish(f"{len(scan.examined):,} blocks, {rounds.objects.size:,} objects")
+        selection = _select(candidates, rounds)
+        if candidates.are_learned and (distilled := _distilled(survey, candidates, rounds, selection)):
+            candidates = dataclasses.replace(candidates, by_gate=[[*candidates.by_gate[0], distilled]])
+            selection = _select(candidates, rounds)
+        if selection.gates:
+            object_size = rounds.object_size()
+    elif steps_aside:
+        selection = _Selection(SampledObjects.none(), [], "calibrating would cost more than it could save")
     else:
-        selection = _Selection(
-            SampledObjects.none(), [], "the image has no coarser level, or nothing lies inside its mask"
-        )
-    decision = _decision(survey, candidates, scan, selection, recall)
-    logger.info("calibration chose the gates %s from %d objects", decision["gates"], decision["objects"])
-    return decision
+        why = "the image has no coarser level, or nothing lies inside its mask"
+        selection = _Selection(SampledObjects.none(), [], why)
+    decision = _decision(survey, candidates, scan, selection, recall, budget)
+    decision["speed_up"] = speed_up(survey, scan, budget, decision, purpose, began)
+    logger.info("calibration chose %d gate(s) from %d objects", len(decision["gates"]), decision["objects"])
+    return Calibration(decision, object_size)
+
+
+def _costs_too_much(executor: Executor, budget: Budget, survey_cost: float) -> bool:
+    """Whether the least that a calibration does would already take more than its budget."""
+    if budget.is_trial or budget.is_reused:
+        return False
+    least_ns = survey_cost * budget.dense_ns + _ROUNDS_NS
+    if least_ns > AT_RISK * budget.dense_ns:
+        return True
+    # A function may be a plain threshold. One with a stated block is taken for a model, as those are run that way.
+    last = budget.last
+    if last.stage.detector.reach_varies and last.stage.block is None and not last.stage.detector.uses_gpu:
+        return least_ns > AT_RISK * 1e9 * executor.call(time_stage, last)
+    return False
+
+
+def _distilled(survey: Survey, candidates: Candidates, rounds: Rounds, selection: _Selection) -> Candidate | None:
+    """A distilled gate, if one promises to pay. The sample grows for it to learn from, and then to judge it."""
+    budget = rounds.budget
+    scan = rounds.scan
+    if rounds.is_crowded or rounds.objects.size < FEWEST_OBJECTS:
+        return None
+    if not budget.is_trial and budget.last.stage.detector.reach_varies:
+        counted_ns = budget.cover.lone_blocks_worth(scan.examined) * budget.cover.lone_block_ns
+        if 1e9 * scan.detector_seconds > _SEEN_SLOWNESS * counted_ns:
+            budget.revalue(_ASSUMED_SLOWNESS)
+    budget.best_work = least_work(selection.gates)
+    floor = budget.of_objects(candidates.blocks, rounds.objects)
+    design = choose_design(budget, survey.share, floor, rounds.object_size())
+    if design is None:
+        return None
+    # The gain must be shared between the examples, the training and the run itself.
+    allowed = budget.left if budget.is_reused else min(budget.left, (budget.best_work - floor) / 4)
+    if rounds.objects.size < min(_OBJECTS_TO_LEARN_FROM, _NEARLY_ALL * rounds.estimated_count):
+        survey.progress.start("calibration")
+        rounds.draw_evenly(_OBJECTS_TO_LEARN_FROM, allowed / 4 / survey.share)
+        survey.progress.finish(f"{len(scan.examined):,} blocks, {rounds.objects.size:,} objects")
+    if rounds.objects.size < _FEWEST_OBJECTS_TO_LEARN_FROM or rounds.is_crowded:
+        return None
+    steps = design.steps(budget, 3 * allowed / 4)
+    distilled = distil(survey, scan, candidates.counts, rounds.objects, rounds.unusual, design, steps)
+    budget.spent += design.training_cost(budget, steps) + design.cost * survey.share
+    survey.progress.start("calibration")
+    rounds.follow_up(dataclasses.replace(candidates, by_gate=[[distilled]]))
+    survey.progress.finish(f"{len(scan.examined):,} blocks, {rounds.objects.size:,} objects")
+    return distilled
 
 
 def _empty_scan(executor: Executor, plan: Plan, claim: Claim) -> StageScan:
@@ -78,20 +167,20 @@ def _empty_scan(executor: Executor, plan: Plan, claim: Claim) -> StageScan:
     return StageScan(executor, last, Journal.of(claim).last_stage(), BlockSet(last.tiling), follows=False)
 
 
-def _select(candidates: Candidates, sampled: Sampled, recall: float) -> _Selection:
-    objects = sampled.objects
-    if sampled.is_crowded:
+def _select(candidates: Candidates, rounds: Rounds) -> _Selection:
+    objects = rounds.objects
+    if rounds.is_crowded:
         return _Selection(objects, [], "objects lie in most blocks")
     if objects.size < FEWEST_OBJECTS:
         return _Selection(objects, [], f"the sample holds {objects.size} object(s), too few to set a gate by")
-    if gates := cheapest_gates(candidates, objects, recall):
+    if gates := cheapest_gates(candidates, objects, rounds.recall, rounds.budget):
         return _Selection(objects, gates)
     failure = "no coarse level shows" if candidates.are_learned else "the recipe's gates do not show"
     return _Selection(objects, [], f"{failure} enough of the {objects.size:,} sampled objects to keep that recall")
 
 
 def _decision(
-    survey: Survey, candidates: Candidates, scan: StageScan, selection: _Selection, recall: float
+    survey: Survey, candidates: Candidates, scan: StageScan, selection: _Selection, recall: float, budget: Budget
 ) -> Decision:
     """The selected gates behind the cascade's masks, with what is expected of them."""
     plan = survey.plan
@@ -104,14 +193,9 @@ def _decision(
     if selection.gates:
         flagged = np.all([gate.scores > gate.fit.threshold for gate in selection.gates], axis=0)
         recall_estimate = selection.objects.recall(flagged)
-        share_run *= selection.objects.share_run(flagged)
+        share_run *= budget.of_flagged(candidates.blocks, flagged, selection.objects)
     fine_share = min(share_run * (1 + tuned.audit_share), 1.0)
 
-    speed_up = 1.0
-    if scan.detector_seconds:
-        block_seconds = scan.detector_seconds / len(scan.examined)
-        gate_seconds = sum(survey.gate_seconds(gate) for gate in tuned.stages[:-1])
-        speed_up = block_seconds / (fine_share * block_seconds + gate_seconds)
     return Decision(
         recall_asked=recall,
         recall_estimate=recall_estimate,
@@ -120,7 +204,7 @@ def _decision(
         blocks_sampled=len(scan.examined),
         dense=not selection.gates,
         fine_share=fine_share,
-        speed_up=speed_up,
+        speed_up=1.0,
         notes=_notes(plan, selection, recall),
         gates=choices,
     )
@@ -131,7 +215,7 @@ def _notes(plan: Plan, selection: _Selection, recall: float) -> list[str]:
         if masks_of(plan):
             return [f"No gate is added, as {selection.why_dense}: the last stage runs everywhere under the mask."]
         return [f"No gate is used, as {selection.why_dense}: the last stage runs everywhere."]
-    needed = math.ceil(math.log(_SIGNIFICANCE) / math.log(recall))
+    needed = objects_to_certify(recall)
     if selection.objects.size >= needed:
         return []
     return [

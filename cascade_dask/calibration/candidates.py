@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,12 +13,15 @@ from typing import ClassVar
 import numpy as np
 
 from cascade_dask import validation
-from cascade_dask.calibration.decision import GateChoice, LearnedGate, RecipeGate, Rule
-from cascade_dask.calibration.fit import Fit, ScaledScores
+from cascade_dask.calibration.budget import Budget
+from cascade_dask.calibration.decision import GateChoice, RecipeGate, Rule, ScreenGate
+from cascade_dask.calibration.fit import Fit, SampledObjects, ScaledScores, threshold_for
 from cascade_dask.calibration.levels import coarser_levels, level_name
 from cascade_dask.calibration.survey import MAX_CHANNELS, Survey
 from cascade_dask.cascade import Stage
+from cascade_dask.detectors.cost import FILTER_VOXEL_NS
 from cascade_dask.detectors.screen import FILTERS
+from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.plan import Plan
 from cascade_dask.engine.stages import ResolvedStage
 from cascade_dask.errors import InputError
@@ -29,11 +31,10 @@ from cascade_dask.image import Array
 _MARGINS = (0, 1, 2, 4)
 """The margins that a user's gate is tried with, in voxels of its level. The widest is last."""
 
-# What one voxel costs, as a share of what it costs the last stage. These are guesses, and are fixed by kind because
-# measured times would make each calibration of one image differ.
-_FILTER_COST = 0.05
-_MODEL_COST = 1.0
-_READ_COST = 0.01
+_SURVEY_VOXEL_NS = 30.0
+"""What all the filters of one channel cost, as measured."""
+_SURVEY_SHARE = 0.6
+"""The share of the budget that the first survey may take. A guess."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Candidate(ABC):
 
     combines_rows: ClassVar[bool]
     """Whether the gate can take the highest of several rows."""
+
+    def threshold_for(self, scores: Array, objects: SampledObjects, misses: float) -> float:
+        """A threshold on some of its scaled `scores` that should miss under the share `misses` of all objects."""
+        return threshold_for(scores, objects, misses)
 
     @abstractmethod
     def choice(self, fit: Fit) -> GateChoice:
@@ -85,7 +90,7 @@ class ScreenCandidate(Candidate):
     channels: list[int | str]
     ndim: int
 
-    def choice(self, fit: Fit) -> LearnedGate:
+    def choice(self, fit: Fit) -> ScreenGate:
         meanings = list(itertools.product(range(len(self.channels)), FILTERS, (1, -1)))
         rules = []
         for row in fit.rows:
@@ -93,7 +98,7 @@ class ScreenCandidate(Candidate):
             base = sign * float(self.scaled.base[row])
             spread = sign * float(self.scaled.spread[row])
             rules.append(Rule(filter=name, channel=channel, base=base, spread=spread))
-        return LearnedGate(
+        return ScreenGate(
             screen={"rules": rules, "ndim": self.ndim},
             level=self.level_name,
             threshold=fit.threshold,
@@ -108,32 +113,48 @@ class Candidates:
 
     Attributes:
         blocks: The surveyed blocks that count: those under all of the cascade's masks.
+        counts: Which of the survey's blocks those are.
         by_gate: The candidates for each gate to tune. There are none if nothing can be gated.
         are_learned: Whether the recipe has no gate to tune, so that one is learned.
     """
 
     blocks: Ints
+    counts: Array
     by_gate: list[list[Candidate]]
     are_learned: bool
 
 
-def find_candidates(survey: Survey) -> Candidates:
-    """Score the surveyed blocks by each gate that could serve: the user's own if there are any, or else a screen."""
+def levels_to_survey(survey: Survey, budget: Budget) -> tuple[list[int], float]:
+    """The levels at which a gate is tried, and what that costs. The finest are left out if they cost too much."""
+    last = survey.plan.last
+    channels = min(len(last.stage.channels), MAX_CHANNELS)
+    levels = coarser_levels(last)
+    costs = [survey.share * budget.of_gate(level, _SURVEY_VOXEL_NS * channels, channels) for level in levels]
+    while len(levels) > 1 and not budget.is_trial and sum(costs) > _SURVEY_SHARE * budget.left:
+        del levels[0], costs[0]
+    return levels, sum(costs)
+
+
+def find_candidates(survey: Survey, levels: list[int], budget: Budget, with_gates: bool) -> Candidates:
+    """Score the surveyed blocks by each gate that could serve: the user's own if there are any, or else a screen.
+
+    Unless `with_gates`, only the masks are looked at.
+    """
     gates = [gate.stage for gate in survey.plan.gates]
     counts = np.ones(len(survey.blocks), bool)
     for mask in masks_of(survey.plan):
         (scores,) = _gate_scores(survey, mask, mask.level_index, [mask.margin])
         counts &= scores > mask.threshold
     to_tune = [gate for gate in gates if not (gate.detector.is_mask or gate.detector.is_learned_gate)]
-    levels = coarser_levels(survey.plan.last)
     by_gate: list[list[Candidate]] = []
-    if counts.any() and to_tune:
+    has_choice = with_gates and counts.any()
+    if has_choice and to_tune:
         # Several gates keep their levels, which also keeps them in order.
         other_levels = levels if len(to_tune) == 1 else []
-        by_gate = [_recipe_candidates(survey, gate, other_levels, counts) for gate in to_tune]
-    elif counts.any() and levels:
-        by_gate = [[_screen_candidate(survey, level, counts) for level in levels]]
-    return Candidates(survey.blocks[counts], by_gate, are_learned=not to_tune)
+        by_gate = [_recipe_candidates(survey, gate, other_levels, counts, budget) for gate in to_tune]
+    elif has_choice and levels:
+        by_gate = [[_screen_candidate(survey, level, counts, budget) for level in levels]]
+    return Candidates(survey.blocks[counts], counts, by_gate, are_learned=not to_tune)
 
 
 def masks_of(plan: Plan) -> list[ResolvedStage]:
@@ -155,7 +176,9 @@ def mask_choices(plan: Plan, gate_levels: Sequence[int]) -> list[GateChoice]:
     return choices
 
 
-def _recipe_candidates(survey: Survey, gate: ResolvedStage, other_levels: list[int], counts: Array) -> list[Candidate]:
+def _recipe_candidates(
+    survey: Survey, gate: ResolvedStage, other_levels: list[int], counts: Array, budget: Budget
+) -> list[Candidate]:
     """A user's gate at its own level, and at those of `other_levels` that suit it."""
     settings = gate.settings
     if settings.accept is None:
@@ -165,7 +188,7 @@ def _recipe_candidates(survey: Survey, gate: ResolvedStage, other_levels: list[i
 
     def at_level(level: int) -> Candidate:
         scaled = ScaledScores.of(_gate_scores(survey, gate, level, margins)[:, counts])
-        cost = _cost(survey.plan, level, _FILTER_COST if gate.detector.is_cheap else _MODEL_COST)
+        cost = budget.of_gate(level, FILTER_VOXEL_NS if gate.detector.is_cheap else budget.last.cost.voxel_ns)
         name = settings.level if level == gate.level_index else level_name(gate.image, level)
         return RecipeCandidate(level, scaled, cost, gate.index, settings, name, margins)
 
@@ -189,22 +212,17 @@ def _gate_scores(survey: Survey, gate: ResolvedStage, level: int, margins: list[
     return survey.gate_scores(settings, margins)
 
 
-def _screen_candidate(survey: Survey, level: int, counts: Array) -> Candidate:
+def _screen_candidate(survey: Survey, level: int, counts: Array, budget: Budget) -> Candidate:
     last = survey.plan.last
-    # Channels are named as the last stage names them, so that both see the same markers in a file with another order.
-    asked = last.stage.settings.channel
-    channels = validation.listed(last.stage.channels if asked is None else asked)[:MAX_CHANNELS]
+    channels = channels_of(last)[:MAX_CHANNELS]
     # Where the spacing of planes is unknown, the screen works plane by plane if the last stage does.
     ndim = len(last.image.spatial_axes) if last.stage.level.voxel_size else last.window.ndim
     scaled = ScaledScores.of(survey.filter_scores(level, ndim)[:, counts])
-    cost = _cost(survey.plan, level, _FILTER_COST)
+    cost = budget.of_gate(level, FILTER_VOXEL_NS)
     return ScreenCandidate(level, scaled, cost, level_name(last.image, level), channels, ndim)
 
 
-def _cost(plan: Plan, level: int, cost_per_voxel: float) -> float:
-    """What a gate at `level` costs, as a share of the dense run. A computed level is read from the last stored one."""
-
-    def voxel_share(index: int) -> float:
-        return math.prod(plan.last.stage.level.factors) / math.prod(plan.image.level(index).factors)
-
-    return cost_per_voxel * voxel_share(level) + _READ_COST * voxel_share(min(level, len(plan.image) - 1))
+def channels_of(last: StagePlan) -> list[int | str]:
+    """The last stage's channels as it names them, so that a gate sees the same markers in a file with another order."""
+    asked = last.stage.settings.channel
+    return validation.listed(last.stage.channels if asked is None else asked)

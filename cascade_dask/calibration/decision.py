@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NotRequired, TypedDict, final
 
 from cascade_dask.cascade import CalibrationSummary, Cascade, Stage
-from cascade_dask.detectors import Screen
+from cascade_dask.detectors import Distilled, Screen
 from cascade_dask.errors import CascadeWarning
 
 
@@ -27,10 +27,29 @@ class ScreenSettings(TypedDict):
 
 
 @final
-class LearnedGate(TypedDict):
-    """A gate that calibration made. The other keys than `screen` are those of `Stage`."""
+class ScreenGate(TypedDict):
+    """Filters that calibration chose. The other keys than `screen` are those of `Stage`."""
 
     screen: ScreenSettings
+    level: int | str
+    threshold: float
+    margin: int
+    channel: list[int | str]
+
+
+class DistilledSettings(TypedDict):
+    """The keys of a `Distilled`."""
+
+    stride: list[int]
+    normalize: dict[str, list[float]]
+    weights: str
+
+
+@final
+class DistilledGate(TypedDict):
+    """A network that calibration trained. The other keys than `distilled` are those of `Stage`."""
+
+    distilled: DistilledSettings
     level: int | str
     threshold: float
     margin: int
@@ -48,7 +67,7 @@ class RecipeGate(TypedDict):
     min_size: NotRequired[int]
 
 
-GateChoice = LearnedGate | RecipeGate
+GateChoice = ScreenGate | DistilledGate | RecipeGate
 
 
 class Decision(CalibrationSummary):
@@ -80,9 +99,9 @@ def with_gates(cascade: Cascade, choices: Sequence[GateChoice]) -> Cascade:
 
 
 def _stage_of(cascade: Cascade, choice: GateChoice, is_last_gate: bool) -> Stage:
-    if "screen" in choice:
-        screen = Screen(**choice["screen"])
-        return Stage(screen, choice["level"], choice["threshold"], margin=choice["margin"], channel=choice["channel"])
+    if "source" not in choice:
+        learned = Screen(**choice["screen"]) if "screen" in choice else Distilled(**choice["distilled"])
+        return Stage(learned, choice["level"], choice["threshold"], margin=choice["margin"], channel=choice["channel"])
     source = cascade.stages[choice["source"]]
     return dataclasses.replace(
         source,

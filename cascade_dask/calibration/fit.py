@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from cascade_dask.image import Array
 FEWEST_OBJECTS = 3
 """The fewest objects that a threshold is fitted to: one marks where the tail ends, and two give its width."""
 
+_SIGNIFICANCE = 0.05
+
 # The threshold.
 _MISS_SHARE = 0.3
 """Of the misses allowed, this share may be seen in the sample, and as much again is left to the fitted tail. The rest
@@ -21,6 +24,7 @@ is kept back for sampling error. A guess."""
 _TAIL_PART = 5
 _MOST_TAIL_OBJECTS = 30
 """The tail is fitted to the faintest fifth of the objects, and to no more than this many. Both are guesses."""
+_LOGIT_TAIL_OBJECTS = 5
 _STANDARD_ERRORS = 2
 """The tail's width is raised by this many of its standard errors, as for the upper end of a 95% interval."""
 _BELOW_FAINTEST = 0.99
@@ -74,15 +78,19 @@ class SampledObjects(NamedTuple):
     def size(self) -> int:
         return len(self.weights)
 
+    @property
+    def owners(self) -> Ints:
+        """The object of each entry of `blocks`."""
+        return np.repeat(np.arange(self.size), np.diff(self.starts, append=len(self.blocks)))
+
     def best(self, scores: Array) -> Array:
         """Each object's highest block score. One flagged block is enough, since following finds the rest."""
         return np.maximum.reduceat(scores[..., self.blocks], self.starts, axis=-1)
 
     def share_run(self, flagged: Array) -> float:
         """The estimated share of blocks that are flagged, or followed into."""
-        block_counts = np.diff(self.starts, append=len(self.blocks))
         weights_of_found = np.where(self.best(flagged), self.weights, 0.0)
-        entry_weights = np.repeat(weights_of_found, block_counts)
+        entry_weights = weights_of_found[self.owners]
         followed = np.where(flagged[self.blocks], 0.0, entry_weights).sum()
         return min(float((np.count_nonzero(flagged) + followed) / len(flagged)), 1.0)
 
@@ -107,6 +115,8 @@ class ScaledScores(NamedTuple):
 
 
 Rows = tuple[int, ...]
+ThresholdRule = Callable[[Array, SampledObjects, float], float]
+"""A function like `threshold_for`."""
 
 
 class Fit(NamedTuple):
@@ -123,7 +133,7 @@ class Fit(NamedTuple):
     loss: float
 
 
-def fits(scaled: Array, objects: SampledObjects, misses: float, combine: bool) -> list[Fit]:
+def fits(scaled: Array, objects: SampledObjects, misses: float, combine: bool, rule: ThresholdRule) -> list[Fit]:
     """The good fits to rows of `scaled` scores, each meant to miss under the share `misses` of objects.
 
     Each row is tried alone. With `combine` so are a few together, which suits objects of more than one look.
@@ -135,13 +145,18 @@ def fits(scaled: Array, objects: SampledObjects, misses: float, combine: bool) -
     # A gate that ranks objects poorly can only have a good threshold by luck.
     worst_loss = _GOOD_LOSS_RATIO * min(losses.values()) + _GOOD_LOSS_SLACK
     good = {rows: highest(scaled, rows) for rows, loss in losses.items() if loss <= worst_loss}
-    thresholds = {rows: threshold_for(scores, objects, misses) for rows, scores in good.items()}
+    thresholds = {rows: rule(scores, objects, misses) for rows, scores in good.items()}
     least_flagged = _flagged_by_rivals(good, thresholds) if combine else 0
     found = []
     for rows, scores in good.items():
         threshold = _lowered(thresholds[rows], scores, least_flagged)
         found.append(Fit(rows, threshold, objects.share_run(scores > threshold), losses[rows]))
     return found
+
+
+def objects_to_certify(recall: float) -> int:
+    """How many objects must all be found to show `recall` with 95% confidence."""
+    return math.ceil(math.log(_SIGNIFICANCE) / math.log(recall))
 
 
 def highest(scaled: Array, rows: Rows) -> Array:
@@ -176,16 +191,36 @@ def _flagged_by_rivals(scores: dict[Rows, Array], thresholds: dict[Rows, float])
 
 def threshold_for(scores: Array, objects: SampledObjects, misses: float) -> float:
     """A scaled threshold that should leave under `misses` of all objects at or below it. It is -inf if none does."""
+    kept, shares = _kept_objects(scores, objects, misses)
+    if len(kept) < FEWEST_OBJECTS or kept[0] <= 0:
+        return -math.inf
+    threshold = min(_tail_quantile(kept, shares, _MISS_SHARE * misses), _BELOW_FAINTEST * float(kept[0]))
+    # Where objects stand well clear of the background, a much lower threshold costs almost nothing.
+    return _lowered(threshold, scores, int(np.count_nonzero(scores > threshold) * _FREE_GROWTH))
+
+
+def logit_threshold_for(scores: Array, objects: SampledObjects, misses: float) -> float:
+    """The same for a network's logits. Those of clear objects spread widely, and say nothing of the faint ones.
+
+    So only the few faintest are fitted, with the exponential tail of Weissman (1978).
+    """
+    kept, shares = _kept_objects(scores, objects, misses)
+    if len(kept) <= _LOGIT_TAIL_OBJECTS or kept[0] <= 0:
+        return -math.inf
+    tail_end = kept[_LOGIT_TAIL_OBJECTS]
+    tail_share = float(shares[:_LOGIT_TAIL_OBJECTS].sum())
+    mean_depth = shares[:_LOGIT_TAIL_OBJECTS] @ (tail_end - kept[:_LOGIT_TAIL_OBJECTS]) / tail_share
+    level = 2 * _MISS_SHARE * misses - (1 - shares.sum())
+    return float(min(tail_end - mean_depth * math.log(tail_share / level), _BELOW_FAINTEST * kept[0]))
+
+
+def _kept_objects(scores: Array, objects: SampledObjects, misses: float) -> tuple[Array, Array]:
+    """The objects' scores in rising order, less the faintest that may be given up; and their shares of all objects."""
     object_scores = objects.best(scores).astype(np.float64)
     order = np.argsort(object_scores, kind="stable")
     shares = objects.weights[order] / objects.weights.sum()
     given_up = int(np.searchsorted(np.cumsum(shares), _MISS_SHARE * misses, "right"))
-    kept = object_scores[order][given_up:]
-    if len(kept) < FEWEST_OBJECTS or kept[0] <= 0:
-        return -math.inf
-    threshold = min(_tail_quantile(kept, shares[given_up:], _MISS_SHARE * misses), _BELOW_FAINTEST * float(kept[0]))
-    # Where objects stand well clear of the background, a much lower threshold costs almost nothing.
-    return _lowered(threshold, scores, int(np.count_nonzero(scores > threshold) * _FREE_GROWTH))
+    return object_scores[order][given_up:], shares[given_up:]
 
 
 def _tail_quantile(scores: Array, shares: Array, level: float) -> float:

@@ -5,6 +5,7 @@ from typing import TypedDict
 
 from cascade_dask.calibration.calibrate import calibrate, check_plan
 from cascade_dask.calibration.decision import Decision, calibrated, warn_if_dense
+from cascade_dask.calibration.speed_up import Purpose
 from cascade_dask.cascade import Cascade
 from cascade_dask.engine.plan import make_plan
 from cascade_dask.engine.probe.result import ProbeResult
@@ -23,7 +24,13 @@ class _Saved(TypedDict):
 
 
 def calibrate_once(
-    executor: Executor, store: RunStore, cascade: Cascade, image: Image, region: Box | None, recall: float
+    executor: Executor,
+    store: RunStore,
+    cascade: Cascade,
+    image: Image,
+    region: Box | None,
+    recall: float,
+    is_reused: bool,
 ) -> tuple[Cascade, ProbeResult]:
     """The tuned cascade, and its last stage's probe result. The choice is made once, and kept for later attempts."""
     saved: _Saved | None = None if store.claim.is_new else store.folder.read_json(names.CALIBRATION)
@@ -31,7 +38,8 @@ def calibrate_once(
         plan = make_plan(cascade, image, region, executor, for_calibration=True)
         check_plan(plan)
         store.image_check.begin(plan)
-        decision = calibrate(executor, plan, store.claim, recall, store.progress)
+        purpose = Purpose(store.started, is_reused, keeps_sample=True)
+        decision, _ = calibrate(executor, plan, store.claim, recall, store.progress, purpose)
         saved = _Saved(decision=decision, fine=dataclasses.asdict(plan.probes[-1]))
         store.folder.write_json(names.CALIBRATION, saved)
         store.samples_are_verified = True

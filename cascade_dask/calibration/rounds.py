@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
+from cascade_dask.calibration.budget import Budget
 from cascade_dask.calibration.candidates import Candidates
 from cascade_dask.calibration.fit import FEWEST_OBJECTS, SampledObjects
-from cascade_dask.calibration.sampling import GrowingSample, ranks_of
-from cascade_dask.calibration.selection import MOST_WORK_SHARE, FittedGate, best_ranking_gates
+from cascade_dask.calibration.sampling import GrowingSample, patches_of, ranks_of
+from cascade_dask.calibration.selection import MOST_WORK_SHARE, FittedGate, best_ranking_gates, least_work
 from cascade_dask.engine.journal import Journal
 from cascade_dask.engine.sample import run_sample
 from cascade_dask.engine.stage_scan import StageScan
+from cascade_dask.geometry import Ints
 from cascade_dask.image import Array
 from cascade_dask.progress import Progress
 from cascade_dask.results.claim import Claim
+from cascade_dask.results.table_reading import read_table
 
 # All of these are guesses. They set what the sample costs and how much it holds; the weights allow for any values.
-_ROUNDS = 4
+_LATER_ROUNDS = 3
 
 # The first round draws evenly, and takes the top of the blocks that stand out.
 _FIRST_EVEN_SHARE = 0.01
@@ -46,50 +47,120 @@ _SMALL_TOP = 200
 _UNUSUAL_TOP_SHARE = 0.75
 """The top of the blocks that stand out in any way, as a share of a fitted gate's."""
 
-
-class Sampled(NamedTuple):
-    """The objects of the last round, and whether they lie in too many blocks for any gate to pay."""
-
-    objects: SampledObjects
-    is_crowded: bool
+_ROUND_SHARE = 0.3
+"""A round draws blocks for this share of what is left of the budget, and follows objects for as much again."""
+_OBJECTS_TO_JUDGE_CROWDING = 10
 
 
-def sample_table(claim: Claim) -> str:
-    """Where the rounds leave the table of the objects that they met."""
-    return Journal.of(claim).path("sampled.parquet")
+class Rounds:
+    """A growing sample of `candidates.blocks`, which `scan` runs.
 
+    Attributes:
+        objects: Those that touch the sample so far.
+        unusual: Each block's rank by how much it stands out, in any way.
+    """
 
-def sample_in_rounds(
-    scan: StageScan, claim: Claim, candidates: Candidates, recall: float, seed: int, progress: Progress
-) -> Sampled:
-    """Run the blocks that stand out in any way, and then those that the best gates so far rank highest."""
-    total = len(candidates.blocks)
-    unusual = _ranks_by_any_score(candidates)
-    top = min(max(total / _FIRST_TOP_PART, _FIRST_LEAST_TOP), _FIRST_MOST_TOP)
-    sample = GrowingSample.empty(candidates.blocks, seed)
-    sample = sample.with_even_share(min(_FIRST_EVEN_SHARE, _FIRST_MOST_EVEN_BLOCKS / total))
-    sample = sample.with_top_ranks(unusual, top, chance=1)
+    def __init__(
+        self,
+        scan: StageScan,
+        claim: Claim,
+        budget: Budget,
+        candidates: Candidates,
+        recall: float,
+        seed: int,
+        progress: Progress,
+    ) -> None:
+        self.scan = scan
+        self.claim = claim
+        self.budget = budget
+        self.recall = recall
+        self.progress = progress
+        self.blocks = candidates.blocks
+        self.objects = SampledObjects.none()
+        self._sample = GrowingSample.empty(self.blocks, patches_of(budget.cover, self.blocks), seed)
+        self.unusual = _ranks_by_any_score(candidates)
+        self._top = min(max(len(self.blocks) / _FIRST_TOP_PART, _FIRST_LEAST_TOP), _FIRST_MOST_TOP)
+        self._number = 0
 
-    def run_round(sample: GrowingSample, number: int) -> Sampled:
-        objects = sample.weighted(run_sample(scan, sample.drawn, claim, sample_table(claim), progress, number))
-        return Sampled(objects, is_crowded=sample.occupied_share(objects) > MOST_WORK_SHARE)
+    @property
+    def is_crowded(self) -> bool:
+        """Whether objects lie in too many blocks for any gate to pay."""
+        if self._sample.occupied_share(self.objects) > MOST_WORK_SHARE:
+            return True
+        is_judged = self.scan.stage_plan.tiling.shares_calls and self.objects.size >= _OBJECTS_TO_JUDGE_CROWDING
+        return is_judged and self.budget.of_objects(self.blocks, self.objects) > MOST_WORK_SHARE
 
-    sampled = run_round(sample, 0)
-    for number in range(1, _ROUNDS):
-        if sampled.is_crowded:
-            break
-        objects = sampled.objects
-        estimated_count = max(float(objects.weights.sum()), 1.0)
-        sample = sample.with_even_share(min(_MOST_EVEN_SHARE, _EVEN_OBJECTS / estimated_count))
-        if objects.size < FEWEST_OBJECTS:
-            top *= _TOP_GROWTH
-            sample = sample.with_top_ranks(unusual, min(top, total / _MOST_TOP_PART), chance=1)
+    def object_size(self) -> Array:
+        """The median extent of the sampled objects along each axis, in voxels of the last stage."""
+        last = self.scan.stage_plan
+        table = read_table(self.claim.folder, self._table)
+        extents = [(table[f"{axis}_max"] - table[f"{axis}_min"]).median() for axis in last.image.axes]
+        return np.divide(extents, last.stage.level.factors)
+
+    def explore(self, candidates: Candidates) -> None:
+        """Run the blocks that stand out in any way, and then those that the best gates so far rank highest."""
+        if self.budget.affords_all:
+            self._run(self._sample.with_even_share(1))
+            return
+        sample = self._sample.with_even_share(min(_FIRST_EVEN_SHARE, _FIRST_MOST_EVEN_BLOCKS / len(self.blocks)))
+        self._run(sample.with_top_ranks(self.unusual, self._top, chance=1))
+        for _ in range(_LATER_ROUNDS):
+            if self.is_crowded:
+                return
+            self.follow_up(candidates)
+
+    def follow_up(self, candidates: Candidates) -> None:
+        """One more round, by the ranking of the best of `candidates`."""
+        sample = self._sample.with_even_share(min(_MOST_EVEN_SHARE, _EVEN_OBJECTS / self.estimated_count))
+        if self.objects.size < FEWEST_OBJECTS:
+            self._top *= _TOP_GROWTH
+            sample = sample.with_top_ranks(self.unusual, min(self._top, len(self.blocks) / _MOST_TOP_PART), chance=1)
         else:
-            chance = _OBJECTS_PER_MISS / (1 - recall) / estimated_count
-            for gate in best_ranking_gates(candidates, objects, recall):
-                sample, top = _with_top_of_gate(sample, gate, objects, unusual, chance)
-        sampled = run_round(sample, number)
-    return sampled
+            chance = _OBJECTS_PER_MISS / (1 - self.recall) / self.estimated_count
+            gates = best_ranking_gates(candidates, self.objects, self.recall, self.budget)
+            self.budget.best_work = least_work(gates)
+            for gate in gates:
+                sample, self._top = _with_top_of_gate(sample, gate, self.objects, self.unusual, chance)
+        self._run(sample)
+
+    def draw_evenly(self, objects: int, cost: float) -> None:
+        """One more round, whose even draw should hold so many `objects`, if it can for `cost`."""
+        share = min(objects / self.estimated_count, self._sample.even_chance + cost)
+        self._run(self._sample.with_even_share(share), is_limited=False)
+
+    @property
+    def estimated_count(self) -> float:
+        return max(float(self.objects.weights.sum()), 1.0)
+
+    @property
+    def _table(self) -> str:
+        return Journal.of(self.claim).path("sampled.parquet")
+
+    def _run(self, wanted: GrowingSample, is_limited: bool = True) -> None:
+        """Grow the sample toward `wanted`, as far as the budget allows, and find its objects."""
+        allowed = _ROUND_SHARE * max(self.budget.left, 0)
+        cost = self.budget.of_sample(self._not_run(wanted.drawn))
+        # The first round's even draw is what tells whether to go on, so it is always whole.
+        if is_limited and self._number and cost > allowed:
+            wanted = self._sample.toward(wanted, allowed / cost)
+        if self._number and np.array_equal(wanted.drawn, self._sample.drawn):
+            return
+        self._sample = wanted
+        self.budget.spent += self.budget.of_sample(self._not_run(wanted.drawn))
+        limit = self.budget.spent + allowed
+
+        def pay_for(ring: Ints) -> bool:
+            spent = self.budget.spent + self.budget.of_sample(ring)
+            if spent <= limit:
+                self.budget.spent = spent
+            return spent <= limit
+
+        found = run_sample(self.scan, wanted.drawn, self.claim, self._table, self.progress, self._number, pay_for)
+        self.objects = wanted.weighted(found)
+        self._number += 1
+
+    def _not_run(self, blocks: Ints) -> Ints:
+        return blocks[~self.scan.examined.holds(blocks)]
 
 
 def _ranks_by_any_score(candidates: Candidates) -> Array:

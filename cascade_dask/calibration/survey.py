@@ -65,6 +65,11 @@ class Survey:
         blocks = np.concatenate([_block_ids(tile, plan.last.tiling.blocks) for tile in tiles])
         return cls(executor, progress, plan, tile_shape, tiles, blocks)
 
+    @property
+    def share(self) -> float:
+        """The share of the region's blocks that are surveyed."""
+        return len(self.blocks) / self.plan.last.region_blocks.size
+
     def filter_scores(self, level: int, ndim: int) -> Array:
         """A row for each channel, filter and sign (the highest value, then minus the lowest), in that order."""
         return self._score_tiles(score_by_filters, (level, ndim), level, gpu=False)
@@ -77,9 +82,8 @@ class Survey:
         )
 
     def gate_seconds(self, gate: Stage) -> float:
-        """The time that a gate takes for each block of the last stage, judged by one block of its own."""
-        seconds = self.executor.call(time_stage, self._plan_of(gate), gpu=gate.detector.uses_gpu)
-        return seconds / self.plan.last.region_blocks.size
+        """The time that a gate takes on one worker, judged by one of its blocks."""
+        return self.executor.call(time_stage, self._plan_of(gate), gpu=gate.detector.uses_gpu)
 
     def gate_block(self, level: int) -> Shape:
         """A block for a gate at `level` that covers about one tile, so that little is scored in vain."""
@@ -184,6 +188,8 @@ def time_stage(gate: StagePlan) -> float:
     index = np.maximum(np.add(region.lo, region.hi) // 2 - 1, region.lo)
     block = grid.ids(index[None])
     with loaded_scorer(gate.stage) as scorer:
+        if gate.stage.detector.uses_torch:
+            detection_for(gate, scorer).fragments([block])  # A network's first call prepares its kernels.
         started = time.perf_counter()
         detection_for(gate, scorer).fragments([block])
         return (time.perf_counter() - started) * gate.extent.size / grid.box(block[0]).size

@@ -13,15 +13,13 @@ import numpy as np
 from cascade_dask.calibration.block_size import better_block, cost_per_voxel
 from cascade_dask.calibration.calibrate import calibrate, check_plan
 from cascade_dask.calibration.decision import Decision, calibrated, warn_if_dense
-from cascade_dask.calibration.rounds import sample_table
+from cascade_dask.calibration.speed_up import Purpose
 from cascade_dask.cascade import Cascade, Stage
 from cascade_dask.engine.plan import Plan, make_plan
 from cascade_dask.executor.base import Executor
 from cascade_dask.geometry import Shape
-from cascade_dask.image import Array
 from cascade_dask.progress import Progress
 from cascade_dask.results.claim import Claim
-from cascade_dask.results.table_reading import read_table
 from cascade_dask.storage.folder import Folder
 
 
@@ -38,39 +36,38 @@ class _Calibration(NamedTuple):
         return self.decision["fine_share"] * cost_per_voxel(self.plan.last)
 
 
-def tune(executor: Executor, plan: Plan, scratch: Folder, recall: float, progress: Progress) -> Cascade:
+def tune(executor: Executor, plan: Plan, scratch: Folder, recall: float, progress: Progress, started: float) -> Cascade:
     """The plan's cascade with calibrated gates, and with a block for a last stage that has none.
 
     It is calibrated a second time if another block promises to cost much less, and the cheaper of the two is kept.
     """
-    first = _calibrate_in_scratch(executor, plan, scratch, recall, progress)
+    purpose = Purpose(started, is_reused=True, keeps_sample=False)
+    first = _calibrate_in_scratch(executor, plan, scratch, recall, progress, purpose)
     cascade = _with_stated_block(plan) if _may_state_block(plan) else plan.cascade
     decision = first.decision
     if first.better_block is not None:
         reblocked = _with_last(cascade, dataclasses.replace(cascade.stages[-1], block=first.better_block))
         second_plan = make_plan(reblocked, plan.image, plan.region, executor, for_calibration=True)
-        second = _calibrate_in_scratch(executor, second_plan, scratch, recall, progress)
+        second = _calibrate_in_scratch(executor, second_plan, scratch, recall, progress, purpose)
         blocks_sampled = first.decision["blocks_sampled"] + second.decision["blocks_sampled"]
         if second.cost < first.cost:
             cascade = reblocked
             decision = second.decision
-            # The speed-up is against the dense run, which would have had the first block.
-            decision["speed_up"] *= cost_per_voxel(plan.last) / cost_per_voxel(second_plan.last)
         decision["blocks_sampled"] = blocks_sampled
     warn_if_dense(decision)
     return calibrated(cascade, decision)
 
 
 def _calibrate_in_scratch(
-    executor: Executor, plan: Plan, scratch: Folder, recall: float, progress: Progress
+    executor: Executor, plan: Plan, scratch: Folder, recall: float, progress: Progress, purpose: Purpose
 ) -> _Calibration:
     check_plan(plan)
     with _scratch_claim(scratch) as claim:
         claim.begin()
-        decision = calibrate(executor, plan, claim, recall, progress)
-        if decision["dense"] or not _may_state_block(plan) or any(plan.last.window.tile):
-            return _Calibration(plan, decision, None)
-        block = better_block(plan.last, _median_object_size(plan, claim))
+        decision, object_size = calibrate(executor, plan, claim, recall, progress, purpose)
+    if object_size is None or not _may_state_block(plan) or any(plan.last.window.tile):
+        return _Calibration(plan, decision, None)
+    block = better_block(plan.last, object_size)
     return _Calibration(plan, decision, None if block is None else _spatial(plan, block))
 
 
@@ -83,13 +80,6 @@ def _scratch_claim(scratch: Folder) -> Iterator[Claim]:
         yield Claim(scratch.inside(name), {}, token, token)
     finally:
         scratch.remove(name)
-
-
-def _median_object_size(plan: Plan, claim: Claim) -> Array:
-    """The median extent of the sampled objects along each axis, in voxels of the last stage."""
-    table = read_table(claim.folder, sample_table(claim))
-    extents = [(table[f"{axis}_max"] - table[f"{axis}_min"]).median() for axis in plan.image.axes]
-    return np.divide(extents, plan.last.stage.level.factors)
 
 
 def _may_state_block(plan: Plan) -> bool:

@@ -70,8 +70,8 @@ def show_calibration(figures: Mapping[str, Any]) -> None:
         print(
             f"\nCalibration: recall about {figures['recall_estimate']:.3f} ({figures['recall_asked']:g} asked), from "
             f"{figures['objects']:,} objects in {figures['blocks_sampled']:,} sampled blocks. Expected: "
-            f"{figures['fine_share']:.1%} of the fine blocks, and {figures['speed_up']:.1f} times the dense speed, "
-            "once started."
+            f"{figures['fine_share']:.1%} of the last stage's dense work, and {figures['speed_up']:.1f} times the "
+            "dense speed on this image, with start-up and the calibration counted."
         )
     for note in figures["notes"]:
         print(note)

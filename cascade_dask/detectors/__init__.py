@@ -6,6 +6,7 @@ A detector's `kind` names it in a recipe, and its fields are its keys there.
 from cascade_dask.detectors.base import Detector, Filter, InputSpec, Patch, Scorer, View, one_channel
 from cascade_dask.detectors.blob import Blob
 from cascade_dask.detectors.boxes import Boxes, BoxScorer
+from cascade_dask.detectors.distilled.detector import Distilled
 from cascade_dask.detectors.forest.detectors import Forest, Ilastik
 from cascade_dask.detectors.function import Function
 from cascade_dask.detectors.intensity import Intensity
@@ -25,6 +26,7 @@ __all__ = [
     "BoxScorer",
     "Boxes",
     "Detector",
+    "Distilled",
     "Filter",
     "Forest",
     "Function",

@@ -14,6 +14,8 @@ from cascade_dask.image import Array
 
 CALL_NS = 30_000.0
 """What the engine spends on any call."""
+MULTIPLICATION_NS = 0.018
+"""Of a convolution. It was measured on a small 3D U-Net and a ResNet U-Net, which agree to within a third."""
 FILTER_VOXEL_NS = 10.0
 MODEL_VOXEL_NS = 200.0
 """A voxel of a detector whose cost is not known is taken to cost as much as one of a small 3D U-Net."""

@@ -8,6 +8,7 @@ from typing import Any
 from cascade_dask.detectors.base import Detector
 from cascade_dask.detectors.blob import Blob
 from cascade_dask.detectors.boxes import Boxes
+from cascade_dask.detectors.distilled.detector import Distilled
 from cascade_dask.detectors.forest.detectors import Forest, Ilastik
 from cascade_dask.detectors.function import Function
 from cascade_dask.detectors.intensity import Intensity
@@ -23,7 +24,21 @@ ENTRY_POINT_GROUP = "cascade_dask.detectors"
 
 _BUILT_IN: dict[str, type[Detector]] = {
     detector.kind: detector
-    for detector in (Intensity, Blob, Mask, Function, Torch, Forest, Ilastik, UNet, Tissue, Screen, Boxes, SSD)
+    for detector in (
+        Intensity,
+        Blob,
+        Mask,
+        Function,
+        Torch,
+        Forest,
+        Ilastik,
+        UNet,
+        Tissue,
+        Screen,
+        Distilled,
+        Boxes,
+        SSD,
+    )
 }
 
 

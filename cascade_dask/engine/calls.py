@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.geometry import Box, Ints, by_value
+from cascade_dask.geometry import Box, Ints, Shape, by_value
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.image import Array
 
@@ -31,7 +31,7 @@ class Cover:
     """Chooses the calls of a stage. They depend only on which blocks of a call area are run together."""
 
     def __init__(self, stage_plan: StagePlan) -> None:
-        self._tiling = stage_plan.tiling
+        self.tiling = stage_plan.tiling
         self._grid = stage_plan.tiling.blocks
         self._cost = stage_plan.cost
         self._plane_axes = len(self._grid.cell) - stage_plan.window.ndim
@@ -45,8 +45,18 @@ class Cover:
     @functools.cached_property
     def dense_block_ns(self) -> float:
         """The cost of one block where all its neighbours run too."""
-        area = np.minimum(self._tiling.per_area, self._grid.shape)
+        area = np.minimum(self.tiling.per_area, self._grid.shape)
         return float(self._call_ns(area) / area.prod())
+
+    def efficient_shape(self, overhead: float) -> Shape:
+        """A small box of blocks whose call costs at most `overhead` times what they do in a dense run."""
+        shape = np.ones(len(self._block), np.int64)
+        largest = np.minimum(self.tiling.per_area, self._grid.shape)
+        while self._call_ns(shape) > overhead * self.dense_block_ns * shape.prod():
+            can_grow = [axis for axis in range(self._plane_axes, len(shape)) if shape[axis] < largest[axis]]
+            axis = min(reversed(can_grow), key=lambda a: shape[a] * self._block[a])
+            shape[axis] = min(2 * shape[axis], largest[axis])
+        return tuple(shape.tolist())
 
     def areas(self, ids: Ints) -> Iterator[Ints]:
         """The blocks `ids`, by call area."""
@@ -55,8 +65,8 @@ class Cover:
     def calls(self, ids: Ints) -> list[Call]:
         """The calls for blocks of one call area."""
         indices = self._grid.indices(ids)
-        area_hi = np.minimum((indices[0] // self._tiling.per_area + 1) * self._tiling.per_area, self._grid.shape)
-        area_shape = area_hi - indices[0] // self._tiling.per_area * self._tiling.per_area
+        area_hi = np.minimum((indices[0] // self.tiling.per_area + 1) * self.tiling.per_area, self._grid.shape)
+        area_shape = area_hi - indices[0] // self.tiling.per_area * self.tiling.per_area
         calls = []
         for _, plane in by_value(ids // int(np.prod(self._grid.shape[self._plane_axes :]))):
             for points in self._cheapest(indices[plane])[1]:
@@ -68,7 +78,7 @@ class Cover:
 
     def cost_ns(self, ids: Ints) -> float:
         """What it should cost to run these blocks together."""
-        if not self._tiling.shares_calls or not len(ids):
+        if not self.tiling.shares_calls or not len(ids):
             return len(ids) * self.lone_block_ns
         area = self._area_of(ids)
         areas = np.unique(area)
@@ -78,13 +88,13 @@ class Cover:
 
     def lone_blocks_worth(self, blocks: BlockSet) -> float:
         """How many lone blocks would cost as much as `blocks` do together."""
-        if not self._tiling.shares_calls or not blocks:
+        if not self.tiling.shares_calls or not blocks:
             return len(blocks)
         some = blocks.only(_evenly(np.array(sorted(blocks.bits)), _GROUPS_COSTED).tolist())
         return self.cost_ns(some.ids()) / self.lone_block_ns * len(blocks) / len(some)
 
     def _area_of(self, ids: Ints) -> Ints:
-        return self._tiling.areas.ids(self._grid.indices(ids) // self._tiling.per_area)
+        return self.tiling.areas.ids(self._grid.indices(ids) // self.tiling.per_area)
 
     def _call_ns(self, shapes: Ints) -> Array:
         """The cost of calls whose shapes, in blocks, are the rows of `shapes`."""

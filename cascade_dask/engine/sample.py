@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,13 @@ class ObjectBlocks(NamedTuple):
 
 
 def run_sample(
-    scan: StageScan, sample: Ints, claim: Claim, table: str, progress: Progress, round_number: int | None = None
+    scan: StageScan,
+    sample: Ints,
+    claim: Claim,
+    table: str,
+    progress: Progress,
+    round_number: int | None = None,
+    pay_for: Callable[[Ints], bool] = lambda ring: True,
 ) -> ObjectBlocks:
     """The objects that touch the blocks of `sample`: run those, follow their objects, and merge the pieces.
 
@@ -42,13 +49,13 @@ def run_sample(
 
     Without a `round_number`, the sample is the one that the scan was made with, and objects are followed to their
     ends. With one, the sample is added to a scan that does not follow by itself, and objects are followed only for
-    as long as that takes few blocks.
+    as long as that takes few blocks, and `pay_for` agrees to each ring of them.
     """
     if round_number is None:
         scan.resume()
         scan.run(progress)
     else:
-        _run_round(scan, BlockSet.of(scan.stage_plan.tiling, sample), round_number, progress)
+        _run_round(scan, BlockSet.of(scan.stage_plan.tiling, sample), round_number, progress, pay_for)
     merged = merge_objects(scan.executor, scan, claim)
     blocks, ids = merged.members(merged.write_table(table)).T
     # The blocks that an object was followed into hold parts of others, which were not followed.
@@ -56,7 +63,9 @@ def run_sample(
     return ObjectBlocks(ids, blocks).where(np.isin(ids, touching))
 
 
-def _run_round(scan: StageScan, sample: BlockSet, number: int, progress: Progress) -> None:
+def _run_round(
+    scan: StageScan, sample: BlockSet, number: int, progress: Progress, pay_for: Callable[[Ints], bool]
+) -> None:
     """Run `sample`, then the ring of blocks that its objects reach, and so on.
 
     A ring runs whole or not at all, so the blocks run do not depend on the order of tasks or on resuming.
@@ -65,6 +74,8 @@ def _run_round(scan: StageScan, sample: BlockSet, number: int, progress: Progres
     ring = sample - scan.examined
     for ring_number in itertools.count():
         if not ring or len(scan.examined) + len(ring) > most_blocks:
+            return
+        if ring_number and not pay_for(ring.ids()):
             return
         prefix = f"round{number}-{ring_number}"
         scan.frontier.add(ring)

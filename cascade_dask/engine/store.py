@@ -50,11 +50,11 @@ class RunStore:
         self.warnings: list[str] = []
         self.earlier_seconds = 0.0
         self.samples_are_verified = False
-        self._started = started
+        self.started = started
 
     @property
     def seconds(self) -> float:
-        return self.earlier_seconds + time.monotonic() - self._started
+        return self.earlier_seconds + time.monotonic() - self.started
 
     def warn(self, texts: Iterable[str]) -> None:
         """Tell the user, and the summary, what has not been told yet."""

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import box_mean, interrupted, reference, state, subset
+from helpers import interrupted, reference, subset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from networks import UNet, gap, seeded, whole
@@ -20,9 +20,8 @@ from cascade_dask.executor.serial import SerialExecutor
 GATE = cd.Stage(D.Intensity(), 0, 0.5, channel=1, margin=0)
 
 
-def noted_mean(block):
-    state.shapes.append(block.shape)
-    return box_mean(block)
+def smoothed(block):
+    return ndimage.gaussian_filter(block.astype(float), 1)
 
 
 def discs(shape, centres, radius=6):
@@ -93,11 +92,10 @@ def test_some_stages_keep_one_call_a_block(stage, options):
 
 
 def test_a_function_is_given_little_more_than_its_objects(run):
-    state.shapes = []
     centres = [(40, 40), (47, 50), (300, 511), (900, 700), (1023, 5)]
     image, voxels = discs((1024, 1024), centres)
-    result = run([GATE, cd.Stage(noted_mean, threshold=5, channel=0)], image, workers=0, audit=0)
-    np.testing.assert_array_equal(result.labels, reference(box_mean(voxels) > 5))
+    result = run([GATE, cd.Stage(smoothed, threshold=5, channel=0)], image, workers=0, audit=0)
+    np.testing.assert_array_equal(result.labels, reference(smoothed(voxels) > 5))
     stage = result.summary["stages"][-1]
     assert (stage["block"], stage["blocks_followed"] > 0, stage["blocks_run"] < 12) == ([32, 32], True, True)
     assert "block" not in result.summary["recipe"]["stage"][-1]
@@ -105,7 +103,7 @@ def test_a_function_is_given_little_more_than_its_objects(run):
 
 def test_a_function_that_reaches_further_on_real_objects_still_leaves_no_seam(run):
     def filled(block):
-        return box_mean(block) + 10 * ndimage.binary_fill_holes(block > 5)
+        return smoothed(block) + 10 * ndimage.binary_fill_holes(block > 5)
 
     image, voxels = discs((256, 256), [(100, 100)], radius=50)
     voxels[60:135, 85:115] = 0
@@ -125,7 +123,7 @@ def test_a_network_finds_the_objects_of_the_whole_image(run, tmp_path, shape, nd
     scores = torch.tensor(np.reshape(logits, padded.shape)).sigmoid().numpy()[tuple(map(slice, shape))]
     threshold = gap(scores, 0.003)
     stages = [GATE, cd.Stage(D.Torch(module, activation="sigmoid"), threshold=threshold, channel=0)]
-    assert interrupted(lambda: run(stages, image, tmp_path / "out", region=region), records=3)
+    assert interrupted(lambda: run(stages, image, tmp_path / "out", region=region), records=2)
     result = run(stages, image, tmp_path / "out", region=region)
     labels, dense = np.asarray(result.labels), reference(scores > threshold)
     np.testing.assert_array_equal(labels, subset(dense, np.unique(dense[labels > 0])))

@@ -27,6 +27,7 @@ import cascade_dask as cd
 from cascade_dask.detectors.base import InputSpec
 from cascade_dask.engine.groups import running_order
 from cascade_dask.engine.layout import lay_out
+from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.shipping import on_workers
 from cascade_dask.engine.stages import resolve_stages
 from cascade_dask.executor.launch import open_executor
@@ -282,8 +283,8 @@ def test_a_computed_gate_s_block_lies_over_few_planes(chunks, block, tmp_path):
     zarr.create_array(tmp_path / "a", shape=(4096,) * 3, chunks=chunks, dtype="u2")
     image = cd.open_image(tmp_path / "a")
     cascade = cd.Cascade([cd.Stage(cd.detectors.Intensity(), level=3, threshold=1), LAST])
-    contexts = [InputSpec.known([0, 0, 0])] * 2
-    assert lay_out(cascade, image, resolve_stages(cascade, image), contexts, None)[0].tiling.blocks.cell == block
+    probes = [ProbeResult(InputSpec.known([0, 0, 0]))] * 2
+    assert lay_out(cascade, image, resolve_stages(cascade, image), probes, None)[0].tiling.blocks.cell == block
 
 
 def test_scratch_leaves_half_of_the_free_disk(small, tmp_path, monkeypatch):

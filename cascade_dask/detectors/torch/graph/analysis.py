@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from cascade_dask.detectors.cost import CALL_NS, CallCost
+from cascade_dask.detectors.cost import CALL_NS, MULTIPLICATION_NS, CallCost
 from cascade_dask.detectors.torch.graph.graph import windows_for
 from cascade_dask.detectors.torch.graph.layers import Convolution, Resampled, Whole
 from cascade_dask.detectors.torch.graph.record import Node, Recording, needed_for
 from cascade_dask.geometry import Box, Shape
 
-# Measured on a small 3D U-Net and on a ResNet U-Net, which agree to within a third.
-MULTIPLICATION_NS = 0.018
-_LAYER_NS = 50_000.0
+_LAYER_NS = 30_000.0
+_EARLY_LAYER_WEIGHT = 1.3
+"""The halo costs this much more than its multiplications, as measured: the first layers have few channels."""
 
 
 class Reach(NamedTuple):
@@ -38,7 +38,7 @@ def call_cost(recording: Recording, core: Box) -> CallCost | None:
             return None  # Nothing is saved by keeping less, or nothing was counted.
         # The cost grows in proportion to the side, plus twice the paid halo.
         per_step = (whole - half) / (side - side // 2)
-        paid_halo.append(max((whole / per_step - side) / 2, 0.0))
+        paid_halo.append(_EARLY_LAYER_WEIGHT * max((whole / per_step - side) / 2, 0.0))
     voxels = math.prod(side + 2 * paid for side, paid in zip(core.shape, paid_halo, strict=True))
     return CallCost(tuple(paid_halo), MULTIPLICATION_NS * whole / voxels, CALL_NS + _LAYER_NS * len(nodes))
 

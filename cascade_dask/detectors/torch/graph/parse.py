@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -55,11 +56,16 @@ def parse(call: Call, inputs: Sequence[Tensor], output: Tensor, ndim: int) -> La
     for pattern, method in parser.methods():
         if re.fullmatch(pattern, name):
             try:
-                inspect.signature(method).bind(*call.args, **call.kwargs)
+                _signature(method.__name__).bind(parser, *call.args, **call.kwargs)
             except TypeError:  # Another form of the function.
                 break
             return method(*call.args, **call.kwargs)  # type: ignore[no-any-return]
     return Whole(call)
+
+
+@functools.cache
+def _signature(method: str) -> inspect.Signature:
+    return inspect.signature(getattr(_Parser, method))
 
 
 def _is_training(call: Call) -> bool:
@@ -84,7 +90,7 @@ class _Parser:
         methods: list[tuple[str | re.Pattern[str], Callable[..., Any]]] = [
             (_ELEMENTWISE, self.elementwise),
             (_ALONG_AN_AXIS, self.along_an_axis),
-            ("to|float|type_as|contiguous|detach", lambda *_, **__: Pointwise(self.call, owns_output=False)),
+            ("to|float|type_as|contiguous|detach", self.conversion),
             ("cat|concat|concatenate", self.concatenation),
             ("getitem", self.indexing),
             ("pad", self.padding),
@@ -92,7 +98,7 @@ class _Parser:
         if len(self.inputs) == 1 and self.inputs[0].ndim == self.ndim + 2 and self.call.args[:1] == (Slot(0),):
             methods += [
                 ("batch_norm", self.functional_batch_norm if is_functional else self.batch_norm),
-                ("prelu", lambda _, weight: Pointwise(self.call)),
+                ("prelu", self.prelu),
                 (f"conv{self.ndim}d", self.convolution),
                 (f"conv_transpose{self.ndim}d", self.transposed_convolution),
                 (f"max_pool{self.ndim}d", self.max_pool),
@@ -109,6 +115,12 @@ class _Parser:
         for constant in constants:
             if isinstance(constant, Tensor) and any(length != 1 for length in constant.shape[-self.ndim :]):
                 return Whole(self.call)
+        return Pointwise(self.call)
+
+    def conversion(self, *args: Any, **kwargs: Any) -> Layer:
+        return Pointwise(self.call, owns_output=False)
+
+    def prelu(self, _: Slot, weight: Tensor) -> Layer:
         return Pointwise(self.call)
 
     def along_an_axis(self, _: Slot, dim: Any, *args: Any, **kwargs: Any) -> Layer:

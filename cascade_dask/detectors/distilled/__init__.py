@@ -1,0 +1,1 @@
+"""The small network that calibration teaches to imitate a last stage."""
