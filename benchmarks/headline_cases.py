@@ -47,9 +47,9 @@ def real_somas(data, folder):
 
 
 def organelles(data, folder, name, shape, target):
-    """The gate is calibrated on the first ten sections, and timed on the other ten."""
+    """The gate is calibrated on sections 0 to 15 and timed on the other four, which is the data's own split."""
     image, _, cascade, _ = em_models(data, folder, name)
-    first, last = np.split(image[0].compute(), 2)
+    first, last = np.split(image[0].compute(), [16])
     layout = {"axes": "zyx", "voxel_size": EM_VOXEL_UM}
     return Case(
         cascade.dense(),
@@ -85,7 +85,7 @@ def composed_brain(data, folder):
 
 CASES = {
     "real somas": real_somas,
-    "real synapses": lambda data, folder: organelles(data, folder, "synapses", (10, 4096, 5120), 2.5),
-    "real mitochondria": lambda data, folder: organelles(data, folder, "mitochondria", (10, 4096, 4096), 1.3),
+    "real synapses": lambda data, folder: organelles(data, folder, "synapses", (12, 4096, 5120), 2.5),
+    "real mitochondria": lambda data, folder: organelles(data, folder, "mitochondria", (12, 4096, 4096), 1.3),
     "composed brain": composed_brain,
 }

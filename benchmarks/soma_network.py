@@ -11,7 +11,7 @@ from cascade_dask.demo.unet import UNet
 
 NORMALIZE = {"mean": 300, "std": 300}
 CROP = (12, 32, 32)
-STEPS = 400
+STEPS = 1200
 LEAST_VOXELS = 20
 
 
@@ -31,6 +31,7 @@ def train(path, voxels, truth, places):
     random = np.random.default_rng(0)
     torch.manual_seed(0)
     network = UNet(len(voxels)).to(memory_format=torch.channels_last_3d)
+    torch.nn.init.constant_(network.logits.bias, -4)  # Somas are rare.
     optimizer = torch.optim.Adam(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=STEPS)
     last = np.subtract(truth.shape, CROP)

@@ -43,6 +43,7 @@ class DistilledSettings(TypedDict):
     stride: list[int]
     normalize: dict[str, list[float]]
     weights: str
+    gpu: NotRequired[bool]
 
 
 @final

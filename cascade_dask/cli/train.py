@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from cascade_dask.cli import options as o
+from cascade_dask.cli.calibrate import show_calibration
 from cascade_dask.cli.output import print_json, print_table, rate_text
 from cascade_dask.errors import redact
 
@@ -25,6 +26,9 @@ def train(
     diameter: Annotated[str | None, Option(help="For points: the objects' size, as in 12um, or 3,8,8 voxels.")] = None,
     region: Annotated[str | None, Option(help="Use the labels in these level-0 voxels, as in z=0:64.")] = None,
     holdout: Annotated[float, Option(help="The share of the labels that is kept for scoring.")] = 0.2,
+    recall: Annotated[
+        float | None, Option(help="Learn the gate from the trained model's answers, to keep this share of them.")
+    ] = None,
     seed: Annotated[int, Option(help="The same seed gives the same models.")] = 0,
     trees: Annotated[int | None, Option(help="Forest: 100 by default.")] = None,
     scales: Annotated[
@@ -67,6 +71,7 @@ def train(
         diameter=o.comma_list(diameter),
         region=region,
         holdout=holdout,
+        recall=recall,
         seed=seed,
         overwrite=overwrite,
         storage_options=opening.storage_options if "://" in labels or is_ssd else None,
@@ -91,6 +96,8 @@ def train(
         print(f"\nTo run it: {command}\nFor a folder of frames, add --axes tyx.")
         return
     _show_levels(trained.report)
+    if trained.report["calibration"]:
+        show_calibration(trained.report["calibration"])
     flags = []
     for key, value in layout.items():
         if value is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Cover:
         self._cost = stage_plan.cost
         self._plane_axes = len(self._grid.cell) - stage_plan.window.ndim
         self._block = np.array(self._grid.cell)
+        self._known_ns: dict[Shape, float] = {}
 
     @functools.cached_property
     def lone_block_ns(self) -> float:
@@ -107,28 +109,26 @@ class Cover:
 
         They are cut in two where the boxes around both parts cost least, and so on. A cut is kept only if it pays.
         """
-        shape = points.max(axis=0) + 1 - points.min(axis=0)
-        whole = float(self._call_ns(_rounded(shape)))
-        unwanted_share = 1 - len(points) / shape.prod()
+        shape = tuple((points.max(axis=0) + 1 - points.min(axis=0)).tolist())
+        if shape not in self._known_ns:
+            self._known_ns[shape] = float(self._call_ns(_rounded(np.array(shape))))
+        whole = self._known_ns[shape]
+        unwanted_share = 1 - len(points) / math.prod(shape)
         if whole * unwanted_share <= self.lone_block_ns:
             return whole, [points]
         (low_cost, low), (high_cost, high) = map(self._cheapest, self._halves(points))
         return (low_cost + high_cost, low + high) if low_cost + high_cost < whole else (whole, [points])
 
     def _halves(self, points: Ints) -> tuple[Ints, Ints]:
-        best = np.inf
-        for axis in range(self._plane_axes, points.shape[1]):
-            ordered = points[np.argsort(points[:, axis], kind="stable")]
-            cuts = np.flatnonzero(np.diff(ordered[:, axis])) + 1
-            if len(cuts):
-                before = _growing_shapes(ordered)[cuts - 1]
-                after = _growing_shapes(ordered[::-1])[len(points) - cuts - 1]
-                costs = self._call_ns(_rounded(before)) + self._call_ns(_rounded(after))
-                if costs.min() < best:
-                    best = costs.min()
-                    cut = cuts[costs.argmin()]
-                    halves = ordered[:cut], ordered[cut:]
-        return halves
+        """The two sides of the cut, across any axis, at which the boxes around both cost least."""
+        orders = np.argsort(points.T, axis=1, kind="stable")
+        ordered = points[orders]
+        before = _growing_shapes(ordered)[:, :-1]
+        after = _growing_shapes(ordered[:, ::-1])[:, -2::-1]
+        axes, cuts = np.nonzero(np.diff(np.take_along_axis(points.T, orders, axis=1)))
+        costs = self._call_ns(_rounded(np.stack([before[axes, cuts], after[axes, cuts]]))).sum(axis=0)
+        best = costs.argmin()
+        return ordered[axes[best], : cuts[best] + 1], ordered[axes[best], cuts[best] + 1 :]
 
 
 def _rounded(shapes: Ints) -> Ints:
@@ -137,8 +137,8 @@ def _rounded(shapes: Ints) -> Ints:
 
 
 def _growing_shapes(points: Ints) -> Ints:
-    """The shape of the box around the first point, the first two, and so on."""
-    return np.asarray(np.maximum.accumulate(points) + 1 - np.minimum.accumulate(points))
+    """For each list of points: the shape of the box around its first, its first two, and so on."""
+    return np.asarray(np.maximum.accumulate(points, axis=1) + 1 - np.minimum.accumulate(points, axis=1))
 
 
 def _evenly(values: Ints, count: int) -> Ints:

@@ -115,9 +115,13 @@ class Detection(ABC):
         return call.patch
 
     def _calls(self, groups: Iterable[Ints]) -> Iterator[BlockInput]:
-        for slab in self.reader.slabs(groups):
-            self._absent_chunks.check(slab)
-            yield from self.reader.cuts(slab)
+        slabs = self.reader.slabs(groups)
+        while some := list(itertools.islice(slabs, self.reader.slabs_at_once)):
+            for slab in some:
+                self._absent_chunks.check(slab)
+            calls = itertools.chain.from_iterable(map(self.reader.cuts, some))
+            # Calls of one shape come in a row, so that they batch.
+            yield from sorted(calls, key=_shape_of) if self.stage_plan.tiling.shares_calls else calls
 
     def _score_maps(self, calls: Iterator[BlockInput]) -> Iterator[tuple[Box, Array]]:
         for call, own_part in self._run(calls, -math.inf):
@@ -185,6 +189,10 @@ class Detection(ABC):
         if self.digest is None or amount > self.digest.voxels:
             score_sum = sum(float(part["score"].sum()) for part in parts)
             self.digest = BlockDigest(block, amount, score_sum, *_longest(parts))
+
+
+def _shape_of(call: BlockInput) -> tuple[int, ...]:
+    return *call.patch.voxels.shape, *(end for part in call.keep for end in (part.start, part.stop))
 
 
 def _block_of(found: Found) -> int:

@@ -1,10 +1,12 @@
-"""Reads blocks with their halos, a slab of neighbours at a time and one slab ahead."""
+"""Reads blocks with their halos, a slab of neighbours at a time and ahead of their use."""
 
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from cascade_dask.retry import retried
 
 _SLAB_BYTES = 2**24
 """Enough for a read's own cost not to matter, and little for a worker to hold twice."""
+_BATCHED_BYTES = 2**25
 
 
 class Slab(NamedTuple):
@@ -57,7 +60,11 @@ class BlockInput(NamedTuple):
 
 
 class Reader:
-    """Reads one stage's voxels for a task, and keeps a checksum of each read."""
+    """Reads one stage's voxels for a task, and keeps a checksum of each read.
+
+    Attributes:
+        slabs_at_once: How many slabs are read ahead, and may have their calls batched together.
+    """
 
     def __init__(self, stage_plan: StagePlan) -> None:
         self.stage_plan = stage_plan
@@ -65,6 +72,12 @@ class Reader:
         self.source = LoggedSource(stage_plan.stage.source)
         self.reads_voxels = stage_plan.stage.detector.reads_voxels
         self.grid = stage_plan.tiling.blocks
+        self.slabs_at_once = 1
+        if stage_plan.tiling.shares_calls:
+            area_bytes = (
+                math.prod(stage_plan.tiling.areas.cell) * len(stage_plan.stage.channels) * self.image.dtype.itemsize
+            )
+            self.slabs_at_once = max(_BATCHED_BYTES // area_bytes, 1)
 
     def where(self, block: int) -> str:
         box = self.grid.box(block).describe(self.image.axes)
@@ -82,11 +95,14 @@ class Reader:
             return
         with ThreadPoolExecutor(1) as ahead:
             loads = (ahead.submit(self._load, *part) for part in parts)
-            current = next(loads, None)
-            while current is not None:
-                following = next(loads, None)
-                yield from current.result()
-                current = following
+            waiting = deque(islice(loads, self.slabs_at_once))
+            while waiting:
+                waiting.extend(islice(loads, 1))
+                yield from waiting.popleft().result()
+
+    def voxels_read(self, ids: Ints) -> int:
+        """How many voxels of each channel are read for blocks that share calls."""
+        return sum(part.box.size for part in self._by_area(ids))
 
     def whole(self, ids: Ints) -> Slab:
         """Blocks that fill a box, as one block that is named after the first."""
@@ -142,10 +158,9 @@ class Reader:
         )
 
     def _by_area(self, ids: Ints) -> Iterator[_Unread]:
-        """Each call area's calls, with those of one shape in a row so that they batch."""
         cover = Cover(self.stage_plan)
         for area in cover.areas(ids):
-            calls = sorted(cover.calls(area), key=lambda call: call.box.shape)
+            calls = cover.calls(area)
             yield _Unread(area, self._box_around(*self._bounds(calls)), calls)
 
     def _split(self, ids: Ints) -> Iterator[_Unread]:

@@ -45,7 +45,7 @@ def _layout(stage_plan: StagePlan) -> StageLayout:
         "blocks_total": stage_plan.tiling.blocks.count,
     }
     if stage_plan.tiling.shares_calls:
-        layout["largest_call"] = tuple(map(min, stage_plan.tiling.areas.cell, stage_plan.stage.level.shape))
+        layout["largest_call"] = stage_plan.tiling.largest_call
     if stage_plan.stage.step is not None:
         layout["step"] = stage_plan.stage.step
     return layout

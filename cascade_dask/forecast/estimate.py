@@ -9,6 +9,7 @@ import numpy as np
 
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.plan import Plan
+from cascade_dask.engine.reading import Reader
 from cascade_dask.executor import devices
 from cascade_dask.forecast.decoding import Decoding
 from cascade_dask.forecast.memory import MemoryGrowth
@@ -49,13 +50,16 @@ def forecast(plan: Plan, memory: MemoryGrowth) -> Forecast:
 
 
 def _layout_notes(plan: Plan) -> list[str]:
-    """Notes on the stages that run as one block, or on a level that has to be computed."""
+    """Notes on the stages that run as one block or share calls, and on a level that has to be computed."""
     stages = [stage_plan.stage for stage_plan in plan.stages]
     notes = [
         f"stage {index}: no halo is enough for the detector, so it runs on the whole level as one block."
         for index, probed in enumerate(plan.probes)
         if probed.runs_whole
     ]
+    if plan.last.tiling.shares_calls:
+        largest = plan.last.tiling.largest_call
+        notes.append(f"stage {plan.last.stage.index}: neighbouring blocks share calls of up to {list(largest)} voxels.")
     for stage in stages:
         if stage.level_index >= len(plan.image):
             part = "the whole" if stage.index == 0 and plan.region is None else "the same part"
@@ -115,5 +119,8 @@ def _stored_voxels(stage_plan: StagePlan, blocks: Ints) -> float:
     """How many stored voxels are read for one of `blocks` with its halo, on average. A computed level takes more."""
     grid = stage_plan.tiling.blocks
     lo, hi = stage_plan.window.scored(*grid.bounds(blocks), grid.extent)
+    voxels = float((hi - lo).prod(axis=1).mean())
+    if stage_plan.tiling.shares_calls:
+        voxels = Reader(stage_plan).voxels_read(blocks) / len(blocks)
     stored = stage_plan.image.levels[min(stage_plan.stage.level_index, len(stage_plan.image) - 1)]
-    return float((hi - lo).prod(axis=1).mean() * math.prod(stage_plan.stage.level.factors) / math.prod(stored.factors))
+    return voxels * math.prod(stage_plan.stage.level.factors) / math.prod(stored.factors)

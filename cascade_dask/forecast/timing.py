@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cascade_dask.engine.calls import Cover
 from cascade_dask.engine.detect import Detection, detection_for
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.scorers import loaded_scorer
@@ -45,6 +46,8 @@ class Timing(NamedTuple):
 
 def time_blocks(stage_plan: StagePlan, next_stage: StagePlan | None, blocks: Ints, decoding: Decoding) -> Timing:
     """Run as many of `blocks` as a moment allows, and at least two if there are."""
+    if stage_plan.tiling.shares_calls:
+        return _time_shared_calls(stage_plan, blocks, decoding)
     flagged = None if next_stage is None else BlockSet(next_stage.tiling)
     times = []
     with loaded_scorer(stage_plan.stage) as scorer:
@@ -62,6 +65,26 @@ def time_blocks(stage_plan: StagePlan, next_stage: StagePlan | None, blocks: Int
         if stage_plan.stage.index == 0:
             seconds = _seconds_among_neighbours(detection, int(blocks[0]), seconds, decoding)
         return Timing(len(times), seconds, _gpu_seconds(detection, int(blocks[0]), seconds), flagged)
+
+
+def _time_shared_calls(stage_plan: StagePlan, blocks: Ints, decoding: Decoding) -> Timing:
+    """For a last stage with small blocks: run those of a few call areas, as they would run."""
+    with loaded_scorer(stage_plan.stage) as scorer:
+        detection = detection_for(stage_plan, scorer, InputError)
+        cover = Cover(stage_plan)
+        seconds = 0.0
+        tried = []
+        for area in cover.areas(blocks):
+            tried.append(area)
+            detection.fragments([area])  # A network prepares its kernels for each new shape.
+            seconds += decoding.timed(functools.partial(detection.fragments, [area]))[0]
+            if seconds > _SINGLE_BLOCKS_SECONDS:
+                break
+        # The areas that were tried may be fuller or emptier than the rest.
+        each = seconds * cover.cost_ns(blocks) / cover.cost_ns(np.concatenate(tried)) / len(blocks)
+        lone_share = cover.cost_ns(blocks) / len(blocks) / cover.lone_block_ns
+        gpu_seconds = _gpu_seconds(detection, int(blocks[0]), each / lone_share)
+        return Timing(sum(map(len, tried)), each, gpu_seconds and gpu_seconds * lone_share, None)
 
 
 def _seconds_among_neighbours(detection: Detection, block: int, seconds_alone: float, decoding: Decoding) -> float:

@@ -33,6 +33,11 @@ class Tiling:
         """The call areas, over voxels."""
         return Grid(self.blocks.extent, Box.of(self.per_area).scale(self.blocks.cell).hi)
 
+    @property
+    def largest_call(self) -> Shape:
+        """The shape of a call area, within the level."""
+        return tuple(map(min, self.areas.cell, self.blocks.extent))
+
     def first_areas(self, bits: int, count: int) -> int:
         """The bits of a group's first call areas: as many areas as have `count` bits together, and at least one."""
         if bits.bit_count() <= count:

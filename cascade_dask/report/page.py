@@ -3,7 +3,8 @@
 import functools
 import json
 import math
-from typing import NamedTuple
+import re
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -85,7 +86,7 @@ def run_page(scene: Scene, notes: list[str], time: int | None = None) -> str:
         histograms=[plot for plot in histograms if plot],
         sampled=len(objects.rows["id"]),
         is_whole=objects.is_whole,
-        recipe=json.dumps(summary["recipe"], indent=2, ensure_ascii=False)[:_MOST_RECIPE_CHARACTERS],
+        recipe=_recipe_text(summary["recipe"]),
     )
 
 
@@ -130,3 +131,9 @@ def _add_groups(gallery: Gallery, objects: TableSample) -> dict[str, list[CloseU
         "The most doubtful: lowest score": gallery.add(objects.worst),
         "Chosen at random from the rest": gallery.add(take_rows(rows, others[:EXTREMES])),
     }
+
+
+def _recipe_text(recipe: dict[str, Any]) -> str:
+    """A recipe as JSON, without a distilled gate's weights."""
+    text = re.sub(r'("weights": ")[\w+/=]{200,}', r"\1…", json.dumps(recipe, indent=2, ensure_ascii=False))
+    return text[:_MOST_RECIPE_CHARACTERS]

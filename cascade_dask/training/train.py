@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from cascade_dask import __version__, validation
+from cascade_dask.api import calibrate
 from cascade_dask.cascade import Cascade, Stage
 from cascade_dask.detectors import Forest, UNet
 from cascade_dask.detectors.base import View
@@ -66,6 +67,7 @@ def train(
     diameter: float | str | Sequence[float | str] | None = None,
     region: Any = None,
     holdout: float = 0.2,
+    recall: float | None = None,
     seed: int = 0,
     overwrite: bool = False,
     progress: bool = True,
@@ -99,6 +101,9 @@ def train(
         The part of the labels to use.
     holdout : float, default 0.2
         The share of the labels that is kept for scoring: one side of the image, or some of an SSD's frames.
+    recall : float, optional
+        Learn the gate from the trained last stage's answers on `image`, as `calibrate` does, and not from the labels.
+        `levels` is then 0 by default. Gates that it names are trained as usual, and then tuned.
     seed : int, default 0
         Fixes every random choice.
     overwrite : bool, default False
@@ -121,7 +126,7 @@ def train(
     if kind == "ssd":
         from cascade_dask.training.ssd.train import train_ssd
 
-        options |= {"background": background, "label": label, "diameter": diameter, "region": region}
+        options |= {"background": background, "label": label, "diameter": diameter, "region": region, "recall": recall}
         options |= {"levels": levels, "channel": channel, "storage_options": storage_options}
         options = {key: value for key, value in options.items() if value is not None}
         return train_ssd(
@@ -135,7 +140,11 @@ def train(
     options = _OPTIONS[kind] | options
     holdout = validation.number("holdout", holdout, 0, 0.9)
     seed = validation.whole("seed", seed, 0, 2**32 - 1)
-    chosen = _levels((2, 0) if levels is None else levels, image)
+    if recall is not None:
+        validation.recall(recall)
+    if levels is None:
+        levels = (2, 0) if recall is None else 0
+    chosen = _levels(levels, image)
     channels = image.channel_indices(channel)
     folder = output.check(out, [image, labels], overwrite)
     with (
@@ -167,12 +176,16 @@ def train(
             stages.append(Stage(detector, name, report["threshold"], min_size=report["min_size"], channel=channel))
             reports.append(report | {"seconds": round(time.monotonic() - started, 1)})
             shown.finish(f"trained in {reports[-1]['seconds']:.0f} s")
+        cascade = Cascade(stages)
+        if recall is not None:
+            cascade = calibrate(cascade, image, recall, seed=seed, region=region, progress=progress)
         held_out = f"{image.axes[split.axis]}={split.cuts[OBJECT]}:" if holdout else None
         content = {"format_version": FORMAT_VERSION, "version": __version__, "kind": kind, "options": options}
         content |= {"seed": seed, "labels": marks.meaning, "held_out": held_out, "levels": reports}
+        content["calibration"] = cascade.calibration
         text = json.dumps(content, indent=2, default=validation.listed)
         (scratch / output.REPORT).write_text(text + "\n", encoding="utf-8")
-        save_cascade(Cascade(stages), scratch / output.RECIPE)
+        save_cascade(cascade, scratch / output.RECIPE)
     return Training(folder / output.RECIPE, load_cascade(folder / output.RECIPE), json.loads(text))
 
 

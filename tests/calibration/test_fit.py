@@ -8,7 +8,7 @@ import pytest
 import cascade_dask as cd
 from cascade_dask.calibration.candidates import RecipeCandidate
 from cascade_dask.calibration.decision import with_gates, without_first_gate
-from cascade_dask.calibration.fit import Fit, SampledObjects, ScaledScores, fits, threshold_for
+from cascade_dask.calibration.fit import Fit, SampledObjects, ScaledScores, fits, logit_threshold_for, threshold_for
 from cascade_dask.calibration.sampling import GrowingSample, ranks_of
 from cascade_dask.detectors import Intensity
 from cascade_dask.engine.sample import ObjectBlocks
@@ -19,21 +19,31 @@ def one_in_each(blocks):
 
 
 def test_a_sample_keeps_its_blocks_as_it_grows_and_its_even_share_is_exact():
-    even = GrowingSample.empty(np.arange(1000) * 7, seed=0).with_even_share(0.05)
+    even = GrowingSample.empty(np.arange(1000) * 7, np.arange(1000), seed=0).with_even_share(0.05)
     grown = even.with_top_ranks(ranks_of(-np.arange(1000)), top=20, chance=1)
     assert len(even.drawn) == 50
     assert set(even.drawn) | set(np.arange(20) * 7) <= set(grown.drawn)
 
 
-def test_weighted_objects_estimate_the_count_though_the_sample_favours_some_blocks():
+@pytest.mark.parametrize("patch", [1, 5])
+def test_weighted_objects_estimate_the_count_though_the_sample_favours_some_blocks(patch):
     blocks = np.arange(2000)
     objects = ObjectBlocks(id=np.arange(600) // 2, block=np.arange(600) * 3)
     estimates = []
     for seed in range(100):
-        sample = GrowingSample.empty(blocks, seed).with_even_share(0.03).with_top_ranks(blocks, top=100, chance=1)
+        sample = GrowingSample.empty(blocks, blocks // patch, seed).with_even_share(0.03)
+        sample = sample.with_top_ranks(blocks, top=100, chance=1)
         touching = objects.id[np.isin(objects.block, sample.drawn)]
         estimates.append(sample.weighted(objects.where(np.isin(objects.id, touching))).weights.sum())
     assert np.mean(estimates) == pytest.approx(300, rel=0.06)
+
+
+def test_a_logit_threshold_misses_about_as_many_as_it_aims_to():
+    missed = []
+    for seed in range(200):
+        logits = 20 - np.random.default_rng(seed).exponential(1, 100)
+        missed.append(np.exp(logit_threshold_for(logits, one_in_each(np.arange(100)), misses=0.01) - 20))
+    assert 0.003 < np.median(missed) < 0.008
 
 
 def test_blocks_that_tie_all_rank_last():
@@ -61,7 +71,9 @@ def test_objects_of_two_looks_get_two_rules():
     scaled = np.random.default_rng(0).standard_normal((3, 2000))
     scaled[0, :20] = 30
     scaled[2, 20:40] = 30
-    best = min(fits(scaled, one_in_each(np.arange(40)), misses=0.01, combine=True), key=lambda fit: fit.share)
+    best = min(
+        fits(scaled, one_in_each(np.arange(40)), 0.01, combine=True, rule=threshold_for), key=lambda fit: fit.share
+    )
     assert set(best.rows) == {0, 2}
     assert best.share < 0.03
 

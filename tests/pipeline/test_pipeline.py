@@ -121,7 +121,7 @@ def test_gated_with_no_block_stated(subject, run):
     last = dataclasses.replace(cascade.stages[-1], block=None)
     result = run(dataclasses.replace(cascade, stages=[GATE, last]), subject.large.path, workers=0)
     check_complete_audit(result, subject.large.truth)
-    if last.detector.kind in ("torch", "unet", "forest", "ilastik"):
+    if last.detector.kind in ("torch", "unet", "forest", "ilastik", "distilled"):
         assert result.summary["stages"][-1]["largest_call"] == list(LARGE)
         assert result.summary["audit"]["missed_objects"]
 

@@ -20,6 +20,7 @@ from truth import Truth, enlarged, label_apart
 import cascade_dask as cd
 from cascade_dask import detectors as D
 from cascade_dask.detectors import architectures
+from cascade_dask.detectors.distilled.network import GateNetwork, weights_as_text
 from cascade_dask.detectors.model_file import Card, write_model
 from cascade_dask.detectors.pixels.features import Features
 from cascade_dask.detectors.pixels.trees import Trees
@@ -284,6 +285,16 @@ def screen(images, folder):
     return Case(D.Screen([{"filter": "value1", "channel": 0, "base": 50, "spread": 200}]), score, cut(score, images))
 
 
+def distilled(images, folder):
+    module = seeded(GateNetwork, 1, (2, 2)).half().float()
+
+    def score(image):
+        return whole(module, image[None], MEAN, STD)[0]
+
+    detector = D.Distilled((2, 2), {"mean": [MEAN], "std": [STD]}, weights_as_text(module))
+    return Case(detector, score, cut(score, images))
+
+
 def boxes(images, folder):
     return Case(D.Boxes(cell_boxes), cell_boxes, LEAST_CELL + 1.9 * STEP, {"halo": 2 * DIAMETER + 2})
 
@@ -317,6 +328,7 @@ CASES = {
     "unet": (unet, "yx"),
     "tissue": (tissue, "yx"),
     "screen": (screen, "yx"),
+    "distilled": (distilled, "yx"),
     "boxes": (boxes, "yx"),
     "ssd": (ssd, "yx"),
     "split": (split, "yx"),

@@ -234,3 +234,12 @@ def test_a_model_is_not_shown_its_markers_in_another_order(run, tmp_path):
     assert (found == (second > 1000)).mean() > 0.97
     with pytest.raises(InputError, match="but is shown CD3, CD4"):
         run([stage], image(("CD3", "CD4"), first, second))
+
+
+def test_with_a_recall_the_gate_is_learned_from_the_trained_model(run, tmp_path):
+    mask = np.pad(MASK, [(0, 400), (0, 500)])
+    image = np.random.default_rng(1).normal(60 + 70 * mask, 15).clip(0, 255).astype(np.uint8)
+    trained = cd.train("forest", image, mask, tmp_path / "model", recall=0.99, holdout=0, **QUICK | {"levels": None})
+    gate, last = trained.cascade.stages
+    assert (gate.detector.is_learned_gate, last.detector.kind) == (True, "forest")
+    assert trained.report["calibration"]["objects"] == run(trained.cascade, image).count == len(CENTRES)

@@ -81,6 +81,7 @@ def distil(
         held_out[folds == fold] = scores
     survey.progress.finish(f"{len(folds):,} examples")
 
+    settings["gpu"] = scan.gpu
     channels = channels_of(plan.last)
     gate = Stage(Distilled(**settings), design.level, margin=0, channel=channels, block=survey.gate_block(design.level))
     with on_workers(survey.executor, gate.detector):

@@ -25,11 +25,10 @@ _STEP_NS = 1.5e6
 _PASSES_PER_STEP = 3
 _OTHER_VOXEL_NS = 8.0
 """What a gate spends on a voxel besides its convolutions."""
-_SHARE_OF_FLOOR = 0.5
+_GATE_SHARE = 0.25
 _LEAST_GATE_COST = 0.012
-"""The gate may cost this share of what the objects' own blocks do, and this much more."""
-_LEAST_GAIN = 1.3
-"""It is tried only if the best gate so far leaves this many times the work that a perfect one at its cost would."""
+"""The gate may cost this much, and this share of the objects' own work, or if less, of what it could save."""
+_LEAST_SAVING_ON_TRIAL = 0.1
 
 
 class Design(NamedTuple):
@@ -56,6 +55,7 @@ def choose_design(budget: Budget, surveyed_share: float, floor: float, object_si
     `floor` is the work behind a perfect gate, and `object_size` is in voxels of the last stage.
     """
     last = budget.last
+    could_save = budget.best_work - floor
     for index in range(last.stage.level_index, len(last.image.all_levels())):
         design = _design_at(budget, index)
         if design is None:
@@ -63,13 +63,15 @@ def choose_design(budget: Budget, surveyed_share: float, floor: float, object_si
         scale = np.divide(last.image.level(index).factors, last.stage.level.factors)
         sees_objects = object_size[-1] <= scale[-1] * (halo_of(design.stride)[-1] + 1)
         is_coarsest = _design_at(budget, index + 1) is None
-        if not is_coarsest and not (sees_objects and design.cost <= _SHARE_OF_FLOOR * floor + _LEAST_GATE_COST):
+        if not is_coarsest and not (
+            sees_objects and design.cost <= _GATE_SHARE * min(floor, could_save) + _LEAST_GATE_COST
+        ):
             continue
-        perfect = floor + design.cost
         price = design.training_cost(budget, _FEWEST_STEPS) + design.cost * surveyed_share
-        # In a single run it must pay at once, even if it gains only half of what it could.
-        pays = budget.is_reused or price < (budget.best_work - perfect) / 2
-        return design if pays and price < budget.left and budget.best_work > _LEAST_GAIN * perfect else None
+        # It is expected to gain half of what it could. In a single run, that must pay for it at once.
+        gain = could_save / 2 - design.cost
+        least_gain = _LEAST_SAVING_ON_TRIAL if budget.is_trial else 0
+        return design if gain > (least_gain if budget.is_reused else price) and price < budget.left else None
     return None
 
 

@@ -21,6 +21,7 @@ _GAIN = 0.1
 """Each crop's contrast and brightness vary by this much."""
 _OBJECT_WEIGHT = 3.0
 """A missed object is lost, whereas a false alarm only costs time."""
+_CLUTTERED = 2
 _FIRST_LOGIT = -4.0
 """The network starts out saying that objects are rare, so that its layers learn to see those and not the rest."""
 _UNSEEN_LOSS = 2.0
@@ -45,7 +46,7 @@ def learn(examples: Examples, stride: Shape, steps: int, seed: int) -> str:
         optimiser = _Adam(list(network.parameters()))
         for step in range(steps):
             rows = np.concatenate([_hard_ones(kind, losses, BATCH // len(kinds), random) for kind in kinds])
-            voxels, marks = _varied(examples.voxels[rows], examples.marks[rows], stride, random)
+            voxels, marks = _varied(_cluttered(examples.voxels[rows], random), examples.marks[rows], stride, random)
             logits = network.coarse(torch.from_numpy(voxels).contiguous(memory_format=layout))[:, 0]
             weights = torch.from_numpy((marks == BACKGROUND) + np.float32(_OBJECT_WEIGHT) * (marks == OBJECT))
             wanted = torch.from_numpy(marks == OBJECT).float()
@@ -100,6 +101,17 @@ class _Adam:
         for parameter, change in zip(self._parameters, changes, strict=True):
             parameter.sub_(change.view(parameter.shape), alpha=rate)
             parameter.grad = None
+
+
+def _cluttered(voxels: Array, random: np.random.Generator) -> Array:
+    """A batch whose first crops, which hold objects, have some of its last laid over them.
+
+    A sample holds too few objects that lie on a vessel or an edge for the network to learn that they still count.
+    """
+    clutter = voxels[-_CLUTTERED:]
+    clutter = clutter - np.median(clutter[..., ::3], axis=tuple(range(2, voxels.ndim)), keepdims=True)
+    voxels[:_CLUTTERED] += clutter * random.random((_CLUTTERED, *[1] * (voxels.ndim - 1)), np.float32)
+    return voxels
 
 
 def _varied(voxels: Array, marks: Array, stride: Shape, random: np.random.Generator) -> tuple[Array, Array]:

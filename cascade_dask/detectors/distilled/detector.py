@@ -23,6 +23,8 @@ class Distilled(Detector):
         A table of `mean` and `std`, each with an entry for each channel.
     weights : str
         A safetensors file in base64, so that a recipe holds the whole gate.
+    gpu : bool, default False
+        Whether its tasks go to GPU workers. Calibration sets it as the last stage's do.
     """
 
     kind = "distilled"
@@ -31,6 +33,7 @@ class Distilled(Detector):
     stride: Sequence[int]
     normalize: Mapping[str, Any]
     weights: str = field(repr=False)
+    gpu: bool = False
 
     def __post_init__(self) -> None:
         stride = tuple(validation.whole("stride", step, 1, 2) for step in validation.listed(self.stride))
@@ -38,11 +41,16 @@ class Distilled(Detector):
         object.__setattr__(self, "stride", stride)
         if not isinstance(self.normalize, Mapping) or set(self.normalize) != {"mean", "std"}:
             raise InputError(f"normalize is {self.normalize!r}, but must be a table of mean and std")
+        validation.flag("gpu", self.gpu)
         if not isinstance(self.weights, str):
             raise InputError(f"weights is a {type(self.weights).__name__}, but must be the text that calibration wrote")
 
     @property
     def uses_gpu(self) -> bool:
+        return self.gpu
+
+    @property
+    def uses_torch(self) -> bool:
         return True
 
     def load(self, view: View, device: str) -> Scorer:

@@ -25,7 +25,7 @@ from cascade_dask.geometry import Box, Shape
 from cascade_dask.image import Array
 
 # A CPU is fastest while activations stay in its cache; a GPU needs enough work to fill it.
-_BATCH_VOXELS = {"cpu": 2**16, "cuda": 2**23}
+_BATCH_VOXELS = {"cpu": 2**17, "cuda": 2**23}
 _RANGE_SLACK = 1e-3
 """How far rounding may take a score outside 0 to 1."""
 _COSTED_SIDE = 64

@@ -1,0 +1,73 @@
+"""Calibration pays for itself, or steps aside."""
+
+import time
+
+import numpy as np
+import pytest
+from helpers import reference, state
+from scenes import scene
+from scipy import ndimage
+
+import cascade_dask as cd
+from cascade_dask.calibration import budget
+from cascade_dask.detectors import Function, Intensity, Mask
+
+SIDE = 2048
+
+
+def smoothed_marks(block):
+    """A stand-in for a model with graded scores and a halo, whose objects only the lowest bit shows."""
+    state.voxels += block.size
+    return (block & 1) + 1e-9 * ndimage.uniform_filter(block.astype(float), 9)
+
+
+@pytest.fixture(autouse=True)
+def no_image_is_a_trial(monkeypatch):
+    monkeypatch.setattr(budget, "TRIAL_VOXELS", 0)
+    state.voxels = 0
+
+
+@pytest.mark.parametrize("detector", [Intensity(), lambda block: block], ids=["built in", "function"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_cheap_last_stage_runs_dense_with_no_sample(run, detector, masked):
+    levels = scene("bright", SIDE, 50, 0)
+    masks = [cd.Stage(Mask(np.array([[1, 0]])), 2)] * masked
+    stages = [*masks, cd.Stage(detector, threshold=4000)]
+    with pytest.warns(cd.CascadeWarning, match="would cost more than it could save"):
+        result = run(stages, levels, recall=0.99, workers=0)
+    assert result.summary["calibration"]["blocks_sampled"] == 0
+    np.testing.assert_array_equal(result.labels, run(stages, levels, workers=0).labels)
+
+
+def test_a_recipe_for_other_images_is_calibrated_however_cheap_this_one_is():
+    stage = cd.Stage(lambda block: block & 1, block=16, halo=0)
+    assert not cd.calibrate(cd.Cascade([stage]), scene("bright", SIDE, 20, 0), progress=False, workers=0).calibration[
+        "dense"
+    ]
+
+
+@pytest.mark.parametrize(("look", "most_work"), [("bright", 0.3), ("invisible", 1.15)])
+def test_a_model_gains_by_a_gate_or_loses_little_without_one(run, monkeypatch, look, most_work, recwarn):
+    monkeypatch.setattr(Function, "voxel_ns", 2000.0)
+    monkeypatch.setattr("cascade_dask.calibration.calibrate.time_stage", lambda stage_plan: 60.0)
+    levels = scene(look, SIDE, 100, 0)
+    run([cd.Stage(smoothed_marks)], levels, workers=0)
+    dense, state.voxels = state.voxels, 0
+    result = run([cd.Stage(smoothed_marks)], levels, recall=0.99, workers=0)
+    np.testing.assert_array_equal(result.labels, reference(levels[0] & 1))
+    assert result.summary["stages"][-1]["block"] == [32, 32]
+    assert state.voxels < most_work * dense
+
+
+def test_the_speed_up_counts_the_time_of_starting_and_calibrating(run, monkeypatch):
+    monkeypatch.setattr(budget, "TRIAL_VOXELS", SIDE**2)
+    clock = time.monotonic
+
+    def slow_to_load(block):
+        monkeypatch.setattr(time, "monotonic", lambda: clock() + 1000)
+        return block & 1
+
+    result = run([cd.Stage(slow_to_load, block=16, halo=0)], scene("bright", 1024, 30, 0), recall=0.99, workers=0)
+    figures = result.summary["calibration"]
+    assert figures["fine_share"] < 0.1
+    assert figures["speed_up"] == pytest.approx(1, abs=0.02)
