@@ -39,7 +39,7 @@ def main():
                 name,
                 f"{seconds[name]:.1f} s, {calls}, recall {found['recall']:.2f}, precision {found['precision']:.2f}",
             )
-        alone = cd.Cascade([fine])
+        alone = cd.Cascade([dataclasses.replace(fine, block=None, halo=None)])
         options = {"recall": 0.99, "workers": WORKERS, "progress": False}
         learned, result = timed(lambda: cd.run(alone, folder / "volume.zarr", folder / "learned", **options))
         found = figures(result, centres)
@@ -50,7 +50,7 @@ def main():
         ]
         share = len({(z, y, x) for zs, ys, xs in spans for z in zs for y in ys for x in xs}) / (np.prod(SHAPE) / 64**3)
         same = dense.equals(results["cascade"].objects)
-        learned_same = dense.equals(result.objects)
+        learned_same = dense.drop(columns="score").equals(result.objects.drop(columns="score"))
         bare = bare_seconds(folder, SHAPE, 64)
     ratio = seconds["dense"] / seconds["cascade"]
     report(
@@ -65,9 +65,9 @@ def main():
         speed_up(f"Gate set by hand: {name}", ratio, 3)
         report(f"cascade with a gate set by hand, against {name}", f"{ratio:.1f}×", "3×", ratio >= 3)
     ratio = seconds["dense"] / learned
-    figure = f"{learned:.1f} s, {ratio:.1f}×, {found['fine_calls']} calls, recall {found['recall']:.2f}"
+    figure = f"{learned:.1f} s, {ratio:.1f}×, {found['fine_calls']} blocks, recall {found['recall']:.2f}"
     figure += f", the same table: {learned_same}"
-    report("--recall 0.99 from the U-Net alone, against dense", figure, "10×", ratio >= 10 and learned_same)
-    speed_up("--recall 0.99: our dense run", ratio, 10)
+    report("--recall 0.99 from the U-Net alone, against dense", figure, "12×", ratio >= 12 and learned_same)
+    speed_up("--recall 0.99: our dense run", ratio, 12)
     ratio = bare / seconds["dense"]
     report("dense run's rate against the cropped network's alone", f"{ratio:.0%}", "90%", ratio >= 0.9)

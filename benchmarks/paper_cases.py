@@ -45,12 +45,20 @@ class Case:
     scoring: dict = field(default_factory=dict)
 
     def ways(self):
-        """The three cascades, which share their last stage."""
+        """The three cascades, which share their last stage but for the size of its blocks."""
         fine, joined = self.ours.stages[-1], slice(-2 if self.ours.per_plane else 0, None)
         least = fine.min_size // round(math.prod(self.image.levels[1].factors[joined]))
         gate = cd.Stage(self.coarse, 1, fine.threshold, min_size=least)
         paper = dataclasses.replace(self.ours, stages=[gate, fine], rule="chunk")
-        return {"single level": self.ours.dense(), "paper's cascade": paper, "ours": self.ours}
+        # With no block stated, a model gets small ones. A cheap detector, or one behind `accept`, would not.
+        keeps_block = fine.detector.is_cheap or self.ours.stages[-2].accept is not None
+        gates = [
+            dataclasses.replace(gate, margin=1 if gate.margin is None else gate.margin)
+            for gate in self.ours.stages[:-1]
+        ]
+        last = fine if keeps_block else dataclasses.replace(fine, block=None)
+        ours = dataclasses.replace(self.ours, stages=[*gates, last])
+        return {"single level": self.ours.dense(), "paper's cascade": paper, "ours": ours}
 
 
 def real_somas(bench, file, labelled):

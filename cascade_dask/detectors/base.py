@@ -229,6 +229,8 @@ class Detector(ABC):
     """About how many nanoseconds a voxel takes on one core, if that is known."""
     is_mask: ClassVar[bool] = False
     """Whether it marks places of one image. Calibration leaves such a gate as it is."""
+    is_trained_on_labels: ClassVar[bool] = False
+    """Whether `train` made it. As a gate it then knows the labelled objects, and not all that the last stage finds."""
     is_learned_gate: ClassVar[bool] = False
     """Whether calibration made it, and so may replace it."""
 

@@ -80,6 +80,7 @@ def read_model(path: str | Path, kind: str) -> tuple[Card, dict[str, Array]]:
 class Trained(Detector):
     """A model that `cascade-dask train` wrote. `strict=False` applies it at another scale, voxel type or channel."""
 
+    is_trained_on_labels = True
     path: str | Path
     strict: bool = True
 

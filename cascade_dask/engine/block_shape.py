@@ -1,6 +1,7 @@
 """The shape of a stage's blocks."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -45,6 +46,14 @@ def suits_small_blocks(cascade: Cascade, stage: ResolvedStage) -> bool:
     has_accepted_blocks = any(gate.accept is not None for gate in cascade.stages)
     # A cheap detector's time goes on decoding chunks, of which small blocks would skip no more.
     return stage.object_kind.is_followed and not (is_stated or has_accepted_blocks or stage.detector.is_cheap)
+
+
+def flags_small_blocks(gates: Sequence[ResolvedStage]) -> bool:
+    """Whether a last stage behind these gates should have small blocks."""
+    # A gate from labels misses the last stage's other objects, unless large blocks take them in. One that has been
+    # calibrated against the last stage has a margin.
+    needs_large = any(gate.detector.is_trained_on_labels and gate.settings.margin is None for gate in gates)
+    return any(gate.detector.reads_voxels for gate in gates) and not needs_large
 
 
 def small_block(stage: ResolvedStage, window: ReadWindow, largest_call: Shape) -> tuple[Shape, Shape]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cascade_dask.cascade import Cascade
-from cascade_dask.engine.block_shape import suits_small_blocks, whole_block
+from cascade_dask.engine.block_shape import flags_small_blocks, suits_small_blocks, whole_block
 from cascade_dask.engine.layout import StagePlan, lay_out
 from cascade_dask.engine.probe.result import ProbeResult
 from cascade_dask.engine.probe.trial import probe, try_block
@@ -87,9 +87,7 @@ def make_plan(
             probes.append(known[stage.index])
         else:
             gpu = stage.detector.uses_gpu and may_use_gpu
-            is_gated = stage is stages[-1] and (
-                for_calibration or any(gate.detector.reads_voxels for gate in stages[:-1])
-            )
+            is_gated = stage is stages[-1] and (for_calibration or flags_small_blocks(stages[:-1]))
             probed = executor.call(probe, stage, stages[0], region, len(stages) == 1, is_gated, gpu=gpu)
             probes.append(dataclasses.replace(probed, has_small_blocks=is_gated and suits_small_blocks(cascade, stage)))
     plan = Plan.from_probes(cascade, image, region, probes)

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import cascade_dask as cd
 from cascade_dask.detectors import Torch, architectures
 from cascade_dask.detectors.torch import network
+from cascade_dask.detectors.torch.graph import analysis
 from cascade_dask.detectors.torch.graph.cropped import CroppedModule
 from cascade_dask.detectors.torch.graph.graph import Graph
 from cascade_dask.detectors.torch.graph.layers import Whole
@@ -128,6 +129,49 @@ def test_any_box_of_any_stack_of_local_layers(ndim, data):
             keep = Box.between(lo, hi)
             found = graph.run(values, recording.extents, keep)
             torch.testing.assert_close(found, expected[..., *keep.slices], rtol=1e-4, atol=1e-4)
+
+
+@st.composite
+def same_size_networks(draw):
+    """A 1D encoder and decoder with random kernels, strides and kinds of resampling."""
+    down, up = [], []
+    for stride in draw(st.lists(st.integers(1, 3), min_size=1, max_size=2)):
+        kernel = draw(st.integers(stride, 5))
+        shrink = [
+            nn.Conv1d(WIDTH, WIDTH, 2 * kernel - 1, stride, kernel - 1),
+            nn.AvgPool1d(stride),
+            nn.MaxPool1d(3, stride, 1),
+        ]
+        grow = [nn.Upsample(scale_factor=stride, mode=mode) for mode in ("nearest", "linear")]
+        grow.append(nn.ConvTranspose1d(WIDTH, WIDTH, stride + 2, stride, 1))
+        mode = draw(st.sampled_from(["zeros", "reflect"]))
+        down += [nn.Conv1d(WIDTH, WIDTH, kernel, padding="same", padding_mode=mode), draw(st.sampled_from(shrink))]
+        up = [draw(st.sampled_from(grow)), nn.Tanh(), *up]
+    return nn.Sequential(*down, *up).eval()
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@settings(max_examples=100)
+@given(st.data())
+def test_the_halo_and_stride_of_the_layers_leave_no_seam(data):
+    torch.manual_seed(0)
+    module, values = data.draw(same_size_networks()), torch.randn(1, WIDTH, 216)
+    with torch.inference_mode():
+        (halo,), (stride,) = analysis.reach(record(module, values[:0]))
+        first = data.draw(st.integers(90, 110))
+        lo, hi = (first - halo) // stride * stride, -(-(first + 1 + halo) // stride) * stride
+        torch.testing.assert_close(module(values[..., lo:hi])[..., first - lo], module(values)[..., first])
+    assert halo < 45
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, conv: conv(x - x.mean((2, 3), keepdim=True)), lambda x, conv: conv(x) * x.shape[-1] / 100],
+    ids=["a global layer", "its input's size"],
+)
+def test_a_network_that_depends_on_its_whole_input_is_not_taken_for_a_local_one(function):
+    stage = cd.Stage(Torch(Lambda(function, seeded(nn.Conv2d, 1, 1, 3, padding=1)), **RAW))
+    assert "one block" in cd.plan(cd.Cascade([stage]), blobs((600, 600))).notes[0]
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pipeline_cases
 import pytest
 import torch
 from helpers import interrupted, reference, subset
@@ -89,6 +90,14 @@ def test_blocks_are_about_cubes_in_micrometres():
 )
 def test_some_stages_keep_one_call_a_block(stage, options):
     assert not last_plan((200, 200), stage, **options).tiling.shares_calls
+
+
+@pytest.mark.parametrize(("margin", "is_small"), [(None, False), (0, True)])
+def test_a_gate_from_labels_flags_large_blocks_until_it_is_tuned(tmp_path, margin, is_small):
+    noise = np.random.default_rng(0).integers(0, 2000, (64, 64)).astype(np.uint16)
+    gate = cd.Stage(pipeline_cases.forest([noise], tmp_path).detector, margin=margin)
+    block = cd.plan(cd.Cascade([gate, network()]), np.tile(noise, (10, 10))).stages[-1].block
+    assert (block == (32, 32)) == is_small
 
 
 def test_a_function_is_given_little_more_than_its_objects(run):

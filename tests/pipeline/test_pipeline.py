@@ -123,7 +123,7 @@ def test_gated_with_no_block_stated(subject, run):
     check_complete_audit(result, subject.large.truth)
     if last.detector.kind in ("torch", "unet", "forest", "ilastik", "distilled"):
         assert result.summary["stages"][-1]["largest_call"] == list(LARGE)
-        assert result.summary["audit"]["missed_objects"]
+        assert result.summary["stages"][-1]["block"] == [32, 32]
 
 
 def test_region(subject, run):

@@ -76,7 +76,8 @@ def reach(recording: Recording) -> Reach | None:
             if source is nodes[0]:
                 read = read.union(needed)
     lengths = (max(a - lo, hi - b) for a, b, lo, hi in zip(*core, *read, strict=True))
-    return Reach(tuple(lengths), stride)
+    # Whole strides, so that it also holds for a block that begins or ends within one.
+    return Reach(tuple(math.ceil(length / step) * step for length, step in zip(lengths, stride, strict=True)), stride)
 
 
 def _meets_far_edge(node: Node, needs: list[Box], extents: tuple[Shape, ...]) -> bool:
