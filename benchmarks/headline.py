@@ -4,6 +4,7 @@ Every time is that of a whole command. `python -m benchmarks.headline [WORD ...]
 CASCADE_DASK_MODELS names a folder that keeps the networks and the images for next time.
 """
 
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 import zarr
 
 import cascade_dask as cd
-from benchmarks.common import WORKERS, command, real_data, report, scratch, speed_up, timed
+from benchmarks.common import WORKERS, command, median_time, real_data, report, scratch, speed_up, timed
 from benchmarks.headline_cases import CASES
 from cascade_dask.engine.calls import Cover
 from cascade_dask.engine.plan import make_plan
@@ -33,6 +34,28 @@ def main(words=()):
             if not words or any(word in name for word in words):
                 with scratch() as folder:
                     compare(name, make(data, kept), folder)
+        if not words or "cheap" in words:
+            CASES["real somas"](data, kept)
+            cheap_last_stages(data, kept)
+
+
+def cheap_last_stages(data, folder):
+    """`--recall` must not slow down a last stage that costs no more than a gate."""
+    (folder / "model.py").write_text("def score(block):\n    return block > 900\n")
+    detectors = {
+        "blob": 'threshold = 100\ndetector = { kind = "blob", diameter = "12 um" }',
+        "a threshold as a function": 'detector = { kind = "function", target = "model:score" }',
+    }
+    images = {"the soma crop": data / "somas/crop_planes_ch0.tif", "the mirrored somas": folder / "somas-timed.zarr"}
+    for (name, stage), (size, image) in itertools.product(detectors.items(), images.items()):
+        (folder / "cheap.toml").write_text(f"[[stage]]\nmin_size = 20\n{stage}\n")
+        with scratch() as out:
+            args = ("run", folder / "cheap.toml", image, "--voxel-size", "5,2,2", "--overwrite", "-o")
+            dense = median_time(lambda args=args, out=out: command(*args, out / "dense"))
+            ours = median_time(lambda args=args, out=out: command(*args, out / "one", "--recall", RECALL))
+            counts = " of ".join(f"{cd.open_result(out / way).count:,}" for way in ("one", "dense"))
+        figure = f"{ours:.1f} s against {dense:.1f} s, {dense / ours:.2f}×; {counts} objects"
+        report(f"--recall with {name} on {size}", figure, f"{NEVER_SLOWER}×", dense / ours >= NEVER_SLOWER)
 
 
 def compare(name, case, folder):

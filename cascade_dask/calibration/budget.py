@@ -67,9 +67,14 @@ class Budget:
         return allowed - self.spent
 
     @property
+    def charges_for_samples(self) -> bool:
+        """Whether a block that runs early can be a loss. It is none unless it would have shared a larger call."""
+        return self.last.tiling.shares_calls and not self.is_trial
+
+    @property
     def affords_all(self) -> bool:
         """Whether to run the last stage everywhere. In a small image that costs little more than scattered calls."""
-        return self.last.tiling.shares_calls and not self.is_trial and self.left >= _DENSE_RUNS_TO_AFFORD_ALL
+        return self.charges_for_samples and self.left >= _DENSE_RUNS_TO_AFFORD_ALL
 
     def revalue(self, slowness: float) -> None:
         """Take the last stage to cost `slowness` times what was counted. What was spent is then a smaller share."""
@@ -89,8 +94,8 @@ class Budget:
         return (voxel_ns * voxels(level) + reading) / self.dense_ns
 
     def of_sample(self, blocks: Ints) -> float:
-        """What running `blocks` early can lose. That is nothing unless they would have shared larger calls."""
-        if self.is_trial or not self.last.tiling.shares_calls:
+        """What running `blocks` early can lose."""
+        if not self.charges_for_samples:
             return 0.0
         return self.slowness * self.cover.cost_ns(blocks) / self.dense_ns
 

@@ -187,7 +187,7 @@ def _recipe_candidates(
         margins = [gate.margin]
 
     def at_level(level: int) -> Candidate:
-        scaled = ScaledScores.of(_gate_scores(survey, gate, level, margins)[:, counts])
+        scaled = ScaledScores.of(_gate_scores(survey, gate, level, margins), counts)
         cost = budget.of_gate(level, FILTER_VOXEL_NS if gate.detector.is_cheap else budget.last.cost.voxel_ns)
         name = settings.level if level == gate.level_index else level_name(gate.image, level)
         return RecipeCandidate(level, scaled, cost, gate.index, settings, name, margins)
@@ -217,7 +217,7 @@ def _screen_candidate(survey: Survey, level: int, counts: Array, budget: Budget)
     channels = channels_of(last)[:MAX_CHANNELS]
     # Where the spacing of planes is unknown, the screen works plane by plane if the last stage does.
     ndim = len(last.image.spatial_axes) if last.stage.level.voxel_size else last.window.ndim
-    scaled = ScaledScores.of(survey.filter_scores(level, ndim)[:, counts])
+    scaled = ScaledScores.of(survey.filter_scores(level, ndim), counts)
     cost = budget.of_gate(level, FILTER_VOXEL_NS)
     return ScreenCandidate(level, scaled, cost, level_name(last.image, level), channels, ndim)
 

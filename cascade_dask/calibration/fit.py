@@ -107,7 +107,10 @@ class ScaledScores(NamedTuple):
     spread: Array
 
     @classmethod
-    def of(cls, raw: Array) -> ScaledScores:
+    def of(cls, raw: Array, counts: Array | None = None) -> ScaledScores:
+        """From the `raw` scores of all blocks, or of those that `counts` marks."""
+        if counts is not None and not counts.all():
+            raw = raw.compress(counts, axis=1)  # Indexing would leave each row scattered in memory.
         base, upper = np.quantile(_thinned(raw), _QUARTILES, axis=1, method="lower")
         least_spread = np.maximum(_LEAST_SPREAD_SHARE * (raw.max(axis=1) - base), _LEAST_SPREAD)
         spread = np.maximum(upper - base, least_spread)

@@ -47,8 +47,13 @@ _SMALL_TOP = 200
 _UNUSUAL_TOP_SHARE = 0.75
 """The top of the blocks that stand out in any way, as a share of a fitted gate's."""
 
+_FEWEST_RANKED = 2**14
+"""Of each row of scores only the top is ranked, and at least so many blocks."""
+
 _ROUND_SHARE = 0.3
 """A round draws blocks for this share of what is left of the budget, and follows objects for as much again."""
+_LEAST_GROWTH = 1.15
+"""Where a sample is costly, the rounds end once one brings fewer than this many times the objects."""
 _OBJECTS_TO_JUDGE_CROWDING = 10
 
 
@@ -107,7 +112,11 @@ class Rounds:
         for _ in range(_LATER_ROUNDS):
             if self.is_crowded:
                 return
+            before = self.objects.size
             self.follow_up(candidates)
+            is_exhausted = FEWEST_OBJECTS <= self.objects.size < _LEAST_GROWTH * before
+            if is_exhausted and self.budget.charges_for_samples:
+                return
 
     def follow_up(self, candidates: Candidates) -> None:
         """One more round, by the ranking of the best of `candidates`."""
@@ -166,11 +175,13 @@ class Rounds:
 def _ranks_by_any_score(candidates: Candidates) -> Array:
     """A ranking of the blocks by the best rank that any row of any candidate gives them."""
     total = len(candidates.blocks)
+    count = max(total // _MOST_TOP_PART, _FEWEST_RANKED)
     best = np.full(total, total)
     for for_one_gate in candidates.by_gate:
         for candidate in for_one_gate:
             for row in candidate.scaled.scores:
-                np.minimum(best, ranks_of(row), out=best)
+                top = np.flatnonzero(row > np.partition(row, -count - 1)[-count - 1]) if count < total else slice(None)
+                best[top] = np.minimum(best[top], ranks_of(row[top]))
     return ranks_of(-best)
 
 

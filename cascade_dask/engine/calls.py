@@ -16,8 +16,10 @@ from cascade_dask.image import Array
 
 _SIDES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 2**31])
 """The lengths of a call, in blocks. Few shapes batch well, and a network prepares its kernels for each."""
-_AREAS_COSTED = 48
-"""The cost of more call areas than this is judged from an even sample of them."""
+# The cost of many blocks is judged from an even sample of call areas, which holds about so many of them.
+_BLOCKS_COSTED = 1500
+_FEWEST_AREAS_COSTED = 12
+_MOST_AREAS_COSTED = 64
 _GROUPS_COSTED = 256
 
 
@@ -83,16 +85,18 @@ class Cover:
         if not self.tiling.shares_calls or not len(ids):
             return len(ids) * self.lone_block_ns
         area = self._area_of(ids)
-        areas = np.unique(area)
-        chosen = _evenly(areas, _AREAS_COSTED)
-        calls = [call for part in self.areas(ids[np.isin(area, chosen)]) for call in self.calls(part)]
-        return float(self._call_ns(np.array([call.box.shape for call in calls])).sum()) * len(areas) / len(chosen)
+        areas, sizes = np.unique(area, return_counts=True)
+        order = _drawn(len(areas), _MOST_AREAS_COSTED)
+        count = max(int(np.searchsorted(sizes[order].cumsum(), _BLOCKS_COSTED)), _FEWEST_AREAS_COSTED)
+        chosen = ids[np.isin(area, areas[order[:count]])]
+        calls = [call for part in self.areas(chosen) for call in self.calls(part)]
+        return float(self._call_ns(np.array([call.box.shape for call in calls])).sum()) * len(ids) / len(chosen)
 
     def lone_blocks_worth(self, blocks: BlockSet) -> float:
         """How many lone blocks would cost as much as `blocks` do together."""
         if not self.tiling.shares_calls or not blocks:
             return len(blocks)
-        some = blocks.only(_evenly(np.array(sorted(blocks.bits)), _GROUPS_COSTED).tolist())
+        some = blocks.only(np.array(sorted(blocks.bits))[_drawn(len(blocks.bits), _GROUPS_COSTED)].tolist())
         return self.cost_ns(some.ids()) / self.lone_block_ns * len(blocks) / len(some)
 
     def _area_of(self, ids: Ints) -> Ints:
@@ -141,6 +145,6 @@ def _growing_shapes(points: Ints) -> Ints:
     return np.asarray(np.maximum.accumulate(points, axis=1) + 1 - np.minimum.accumulate(points, axis=1))
 
 
-def _evenly(values: Ints, count: int) -> Ints:
-    """Up to `count` of `values`, in a fixed draw that follows no pattern of the image."""
-    return values if len(values) <= count else np.random.default_rng(0).choice(values, count, replace=False)
+def _drawn(total: int, count: int) -> Ints:
+    """Up to `count` indices under `total`, in a fixed draw that follows no pattern of the image."""
+    return np.random.default_rng(0).choice(total, min(count, total), replace=False)

@@ -85,8 +85,8 @@ def distil(
     channels = channels_of(plan.last)
     gate = Stage(Distilled(**settings), design.level, margin=0, channel=channels, block=survey.gate_block(design.level))
     with on_workers(survey.executor, gate.detector):
-        raw = survey.gate_scores(gate, [(0,) * len(plan.image.axes)])[:, counts]
-    scaled = ScaledScores.of(raw)
+        raw = survey.gate_scores(gate, [(0,) * len(plan.image.axes)])
+    scaled = ScaledScores.of(raw, counts)
     limits = (_object_scores(blocks, objects, anchors, held_out) - scaled.base[0]) / scaled.spread[0]
     np.minimum.at(scaled.scores[0], objects.blocks, limits[objects.owners])
     return DistilledCandidate(
