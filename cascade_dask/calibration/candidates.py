@@ -31,7 +31,7 @@ from cascade_dask.image import Array
 _MARGINS = (0, 1, 2, 4)
 """The margins that a user's gate is tried with, in voxels of its level. The widest is last."""
 
-_SURVEY_VOXEL_NS = 30.0
+_SURVEY_VOXEL_NS = 35.0
 """What all the filters of one channel cost, as measured."""
 _SURVEY_SHARE = 0.6
 """The share of the budget that the first survey may take. A guess."""

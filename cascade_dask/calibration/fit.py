@@ -213,7 +213,7 @@ def logit_threshold_for(scores: Array, objects: SampledObjects, misses: float) -
     tail_end = kept[_LOGIT_TAIL_OBJECTS]
     tail_share = float(shares[:_LOGIT_TAIL_OBJECTS].sum())
     mean_depth = shares[:_LOGIT_TAIL_OBJECTS] @ (tail_end - kept[:_LOGIT_TAIL_OBJECTS]) / tail_share
-    level = 2 * _MISS_SHARE * misses - (1 - shares.sum())
+    level = _MISS_SHARE * misses
     return float(min(tail_end - mean_depth * math.log(tail_share / level), _BELOW_FAINTEST * kept[0]))
 
 

@@ -3,10 +3,19 @@
 import time
 from typing import NamedTuple
 
+import numpy as np
+
 from cascade_dask.calibration.budget import Budget
 from cascade_dask.calibration.decision import Decision, with_gates
 from cascade_dask.calibration.survey import Survey
+from cascade_dask.engine.calls import Cover
+from cascade_dask.engine.detect import detection_for
+from cascade_dask.engine.layout import StagePlan
+from cascade_dask.engine.scorers import loaded_scorer
 from cascade_dask.engine.stage_scan import StageScan
+from cascade_dask.geometry import Box
+
+_TIMED_OVERHEAD = 1.2
 
 
 class Purpose(NamedTuple):
@@ -31,17 +40,40 @@ def speed_up(
         return 1.0
     cover = budget.cover
     last = scan.stage_plan
-    sampled = cover.lone_blocks_worth(scan.examined) * cover.lone_block_ns
-    dense = last.region_blocks.size * cover.dense_block_ns
-    dense_seconds = scan.detector_seconds * dense / sampled
-    share_left = decision["fine_share"]
-    if purpose.keeps_sample and not last.tiling.shares_calls and decision["dense"]:
-        share_left = max(share_left - sampled / dense, 0)
+    sampled_share = cover.lone_blocks_worth(scan.examined) * cover.lone_block_ns
+    sampled_share /= last.region_blocks.size * cover.dense_block_ns
+    # What the whole region would take at the pace of the sample.
+    at_sample_pace = scan.detector_seconds / sampled_share
+    dense_seconds = at_sample_pace
+    if last.tiling.shares_calls:
+        # Small calls of many shapes take longer than is counted for them, which would flatter the speed-up.
+        dense_seconds = min(dense_seconds, survey.executor.call(time_large_calls, last, gpu=scan.gpu))
+    if not decision["dense"]:
+        last_seconds = decision["fine_share"] * at_sample_pace
+    elif purpose.keeps_sample and not last.tiling.shares_calls:
+        last_seconds = max(decision["fine_share"] - sampled_share, 0) * dense_seconds
+    else:
+        last_seconds = decision["fine_share"] * dense_seconds
     gates = with_gates(survey.plan.cascade, decision["gates"]).stages[:-1]
     gate_seconds = sum(map(survey.gate_seconds, gates))
     slots = max(survey.executor.slots(scan.gpu), 1)
     starting = began - purpose.started
-    ours = time.monotonic() - purpose.started + (share_left * dense_seconds + gate_seconds) / slots
+    ours = time.monotonic() - purpose.started + (last_seconds + gate_seconds) / slots
     if not purpose.keeps_sample:
         ours += starting
     return (starting + dense_seconds / slots) / ours
+
+
+def time_large_calls(last: StagePlan) -> float:
+    """The seconds that a dense run takes on one worker, judged by one call that is mostly core."""
+    cover = Cover(last)
+    region = last.region_blocks
+    shape = cover.efficient_shape(_TIMED_OVERHEAD)
+    corner = Box.between(region.lo, np.add(region.lo, 1)).cells(shape).scale(shape).intersect(region)
+    blocks = last.tiling.blocks.ids(np.array(list(corner.points())))
+    with loaded_scorer(last.stage) as scorer:
+        detection = detection_for(last, scorer)
+        detection.fragments([blocks])  # This decodes the chunks, and prepares a network's kernels.
+        started = time.perf_counter()
+        detection.fragments([blocks])
+        return (time.perf_counter() - started) * region.size * cover.dense_block_ns / cover.cost_ns(blocks)

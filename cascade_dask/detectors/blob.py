@@ -31,7 +31,7 @@ class Blob(Detector):
     """
 
     kind = "blob"
-    voxel_ns = 15.0
+    voxel_ns = 6.0
     diameter: float | str | Sequence[float | str]
     dark: bool = False
     ndim: int | None = None

@@ -10,7 +10,9 @@ from scipy import ndimage
 
 import cascade_dask as cd
 from cascade_dask.calibration import budget
-from cascade_dask.detectors import Function, Intensity, Mask
+from cascade_dask.detectors import Blob, Function, Intensity, Mask, Tissue
+from cascade_dask.engine.plan import make_plan
+from cascade_dask.executor.serial import SerialExecutor
 
 SIDE = 2048
 
@@ -27,16 +29,23 @@ def no_image_is_a_trial(monkeypatch):
     state.voxels = 0
 
 
-@pytest.mark.parametrize("detector", [Intensity(), lambda block: block], ids=["built in", "function"])
+@pytest.mark.parametrize("detector", [Intensity(), Blob(6), lambda block: block], ids=["intensity", "blob", "function"])
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_cheap_last_stage_runs_dense_with_no_sample(run, detector, masked):
     levels = scene("bright", SIDE, 50, 0)
     masks = [cd.Stage(Mask(np.array([[1, 0]])), 2)] * masked
-    stages = [*masks, cd.Stage(detector, threshold=4000)]
+    stages = [*masks, cd.Stage(detector, threshold=100 if isinstance(detector, Blob) else 4000)]
     with pytest.warns(cd.CascadeWarning, match="would cost more than it could save"):
         result = run(stages, levels, recall=0.99, workers=0)
     assert result.summary["calibration"]["blocks_sampled"] == 0
     np.testing.assert_array_equal(result.labels, run(stages, levels, workers=0).labels)
+
+
+@pytest.mark.parametrize("detector", [Intensity(), Blob(6), Tissue()])
+def test_a_built_in_filter_is_not_costed_as_a_model(detector):
+    image = cd.open_image(np.zeros((3, 512, 512), np.uint8), axes="cyx")
+    cascade = cd.Cascade([cd.Stage(detector, threshold=0.6, channel=None if isinstance(detector, Tissue) else 0)])
+    assert make_plan(cascade, image, None, SerialExecutor(), for_calibration=True).last.cost.voxel_ns <= 10
 
 
 def test_a_recipe_for_other_images_is_calibrated_however_cheap_this_one_is():

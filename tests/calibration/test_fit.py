@@ -43,7 +43,7 @@ def test_a_logit_threshold_misses_about_as_many_as_it_aims_to():
     for seed in range(200):
         logits = 20 - np.random.default_rng(seed).exponential(1, 100)
         missed.append(np.exp(logit_threshold_for(logits, one_in_each(np.arange(100)), misses=0.01) - 20))
-    assert 0.003 < np.median(missed) < 0.008
+    assert 0.001 < np.median(missed) < 0.006
 
 
 def test_blocks_that_tie_all_rank_last():

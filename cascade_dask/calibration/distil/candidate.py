@@ -31,7 +31,7 @@ _UNUSUAL_PER_CROP = 4
 """A crop also shows its block's neighbours, so only one in so many of the unusual blocks gets its own."""
 _FOLD_CROPS = 3
 """A fold is made of columns of the image that are so many crops wide, since neighbouring planes are near copies."""
-_HIGHEST_PROBABILITY = 0.3
+_HIGHEST_PROBABILITY = 0.15
 _RANDOM_STREAM = 2
 
 

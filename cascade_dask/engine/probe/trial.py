@@ -64,7 +64,7 @@ def probe(stage: ResolvedStage, first: ResolvedStage, region: Box | None, is_onl
             result = _measured(stage, scorer, read_sample(), given)
         if is_only and may_lack_threshold(stage.settings):
             result = dataclasses.replace(result, suspect_threshold=_all_above_one(scorer, read_sample(), result.align))
-        if is_gated:
+        if is_gated and not stage.detector.is_cheap:
             result = dataclasses.replace(result, cost=scorer.call_cost(result.halo, result.align))
         return dataclasses.replace(result, notes=scorer.notes)
 
