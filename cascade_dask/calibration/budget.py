@@ -26,6 +26,8 @@ TRIAL_VOXELS = 2**23
 
 _LOCAL_READ_NS = 2.0
 _REMOTE_READ_NS = 20.0
+_CHEAP_SCATTER = 2.0
+"""A cheap detector's block takes about so many times as long without its neighbours, whose chunks it must decode."""
 _FOLLOWED_SHARE_OF_LONE = 0.7
 """A followed block costs about this share of a lone one, since some are reached together. A guess."""
 
@@ -55,6 +57,12 @@ class Budget:
         return self.last.extent.size <= TRIAL_VOXELS
 
     @property
+    def surveys_all(self) -> bool:
+        """Whether the survey has no limit. A function with a stated block is taken for a costly model."""
+        stage = self.last.stage
+        return self.is_trial or (stage.detector.reach_varies and stage.block is not None)
+
+    @property
     def dense_ns(self) -> float:
         computing = self.slowness * self.last.region_blocks.size * self.cover.dense_block_ns
         return computing + self.last.extent.size * self._read_ns(len(self.last.stage.channels))
@@ -68,13 +76,13 @@ class Budget:
 
     @property
     def charges_for_samples(self) -> bool:
-        """Whether a block that runs early can be a loss. It is none unless it would have shared a larger call."""
-        return self.last.tiling.shares_calls and not self.is_trial
+        """Whether a block that runs early can be a loss. A dense run shares calls, or the decoding of chunks."""
+        return (self.last.tiling.shares_calls or self.last.stage.detector.is_cheap) and not self.is_trial
 
     @property
     def affords_all(self) -> bool:
         """Whether to run the last stage everywhere. In a small image that costs little more than scattered calls."""
-        return self.charges_for_samples and self.left >= _DENSE_RUNS_TO_AFFORD_ALL
+        return self.last.tiling.shares_calls and not self.is_trial and self.left >= _DENSE_RUNS_TO_AFFORD_ALL
 
     def revalue(self, slowness: float) -> None:
         """Take the last stage to cost `slowness` times what was counted. What was spent is then a smaller share."""
@@ -97,7 +105,7 @@ class Budget:
         """What running `blocks` early can lose."""
         if not self.charges_for_samples:
             return 0.0
-        return self.slowness * self.cover.cost_ns(blocks) / self.dense_ns
+        return self.slowness * self._scatter * self.cover.cost_ns(blocks) / self.dense_ns
 
     def of_flagged(self, blocks: Ints, flagged: Array, objects: SampledObjects) -> float:
         """The last stage's work behind a gate that flags some of the surveyed `blocks`, following included."""
@@ -105,7 +113,7 @@ class Budget:
         followed = objects.share_run(flagged) * len(blocks) - count
         followed_ns = max(_FOLLOWED_SHARE_OF_LONE * self.cover.lone_block_ns, self.cover.dense_block_ns)
         total = self.cover.cost_ns(blocks[flagged]) + followed * followed_ns
-        return min(float(total) / (len(blocks) * self.cover.dense_block_ns), 1.0)
+        return min(self._scatter * float(total) / (len(blocks) * self.cover.dense_block_ns), 1.0)
 
     def of_objects(self, blocks: Ints, objects: SampledObjects) -> float:
         """The last stage's work behind a perfect gate."""
@@ -115,7 +123,11 @@ class Budget:
         block_weights = np.zeros(len(blocks))
         np.maximum.at(block_weights, objects.blocks, objects.weights[objects.owners])
         total = self.cover.cost_ns(blocks[held]) * block_weights[held].mean()
-        return min(float(total) / (len(blocks) * self.cover.dense_block_ns), 1.0)
+        return min(self._scatter * float(total) / (len(blocks) * self.cover.dense_block_ns), 1.0)
+
+    @property
+    def _scatter(self) -> float:
+        return _CHEAP_SCATTER if self.last.stage.detector.is_cheap and not self.is_trial else 1.0
 
     def _read_ns(self, channels: int) -> float:
         return channels * (_REMOTE_READ_NS if "://" in self.last.image.location else _LOCAL_READ_NS)

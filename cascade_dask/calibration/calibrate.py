@@ -12,7 +12,6 @@ import numpy as np
 
 from cascade_dask.calibration.budget import AT_RISK, Budget
 from cascade_dask.calibration.candidates import (
-    Candidate,
     Candidates,
     find_candidates,
     levels_to_survey,
@@ -20,11 +19,10 @@ from cascade_dask.calibration.candidates import (
     masks_of,
 )
 from cascade_dask.calibration.decision import Decision, GateChoice, with_gates
-from cascade_dask.calibration.distil.candidate import distil
-from cascade_dask.calibration.distil.design import choose_design
+from cascade_dask.calibration.distil.attempt import try_distilling
 from cascade_dask.calibration.fit import FEWEST_OBJECTS, SampledObjects, objects_to_certify
 from cascade_dask.calibration.rounds import Rounds
-from cascade_dask.calibration.selection import FittedGate, cheapest_gates, least_work
+from cascade_dask.calibration.selection import FittedGate, cheapest_gates
 from cascade_dask.calibration.speed_up import Purpose, speed_up
 from cascade_dask.calibration.survey import Survey, time_stage
 from cascade_dask.engine.journal import Journal
@@ -40,16 +38,8 @@ from cascade_dask.results.claim import Claim
 
 logger = logging.getLogger(__name__)
 
-_ROUNDS_NS = 0.3e9
+_ROUNDS_NS = 0.8e9
 """What the rounds cost besides their blocks, as measured."""
-_SEEN_SLOWNESS = 30
-_ASSUMED_SLOWNESS = 10
-"""A function that took so many times a small network's time is counted as so many. Only the class is taken from the
-clock, so that timing seldom changes the gate."""
-_OBJECTS_TO_LEARN_FROM = 150
-_NEARLY_ALL = 0.7
-"""The even draw grows to hold so many objects, unless the sample has this share of all. Guesses."""
-_FEWEST_OBJECTS_TO_LEARN_FROM = 12
 
 
 class _Selection(NamedTuple):
@@ -97,7 +87,7 @@ def calibrate(
         rounds.explore(candidates)
         progress.finish(f"{len(scan.examined):,} blocks, {rounds.objects.size:,} objects")
         selection = _select(candidates, rounds)
-        if candidates.are_learned and (distilled := _distilled(survey, candidates, rounds, selection)):
+        if candidates.are_learned and (distilled := try_distilling(survey, candidates, rounds, selection.gates)):
             candidates = dataclasses.replace(candidates, by_gate=[[*candidates.by_gate[0], distilled]])
             selection = _select(candidates, rounds)
         if selection.gates:
@@ -115,48 +105,16 @@ def calibrate(
 
 def _costs_too_much(executor: Executor, budget: Budget, survey_cost: float) -> bool:
     """Whether the least that a calibration does would already take more than its budget."""
-    if budget.is_trial or budget.is_reused:
+    if budget.surveys_all or budget.is_reused:
         return False
     least_ns = survey_cost * budget.dense_ns + _ROUNDS_NS
     if least_ns > AT_RISK * budget.dense_ns:
         return True
-    # A function may be a plain threshold. One with a stated block is taken for a model, as those are run that way.
+    # A function may be a plain threshold.
     last = budget.last
-    if last.stage.detector.reach_varies and last.stage.block is None and not last.stage.detector.uses_gpu:
+    if last.stage.detector.reach_varies and not last.stage.detector.uses_gpu:
         return least_ns > AT_RISK * 1e9 * executor.call(time_stage, last)
     return False
-
-
-def _distilled(survey: Survey, candidates: Candidates, rounds: Rounds, selection: _Selection) -> Candidate | None:
-    """A distilled gate, if one promises to pay. The sample grows for it to learn from, and then to judge it."""
-    budget = rounds.budget
-    scan = rounds.scan
-    if rounds.is_crowded or rounds.objects.size < FEWEST_OBJECTS:
-        return None
-    if not budget.is_trial and budget.last.stage.detector.reach_varies:
-        counted_ns = budget.cover.lone_blocks_worth(scan.examined) * budget.cover.lone_block_ns
-        if 1e9 * scan.detector_seconds > _SEEN_SLOWNESS * counted_ns:
-            budget.revalue(_ASSUMED_SLOWNESS)
-    budget.best_work = least_work(selection.gates)
-    floor = budget.of_objects(candidates.blocks, rounds.objects)
-    design = choose_design(budget, survey.share, floor, rounds.object_size())
-    if design is None:
-        return None
-    # The gain must be shared between the examples, the training and the run itself.
-    allowed = budget.left if budget.is_reused else min(budget.left, (budget.best_work - floor) / 4)
-    if rounds.objects.size < min(_OBJECTS_TO_LEARN_FROM, _NEARLY_ALL * rounds.estimated_count):
-        survey.progress.start("calibration")
-        rounds.draw_evenly(_OBJECTS_TO_LEARN_FROM, allowed / 4 / survey.share)
-        survey.progress.finish(f"{len(scan.examined):,} blocks, {rounds.objects.size:,} objects")
-    if rounds.objects.size < _FEWEST_OBJECTS_TO_LEARN_FROM or rounds.is_crowded:
-        return None
-    steps = design.steps(budget, 3 * allowed / 4)
-    distilled = distil(survey, scan, candidates.counts, rounds.objects, rounds.unusual, design, steps)
-    budget.spent += design.training_cost(budget, steps) + design.cost * survey.share
-    survey.progress.start("calibration")
-    rounds.follow_up(dataclasses.replace(candidates, by_gate=[[distilled]]))
-    survey.progress.finish(f"{len(scan.examined):,} blocks, {rounds.objects.size:,} objects")
-    return distilled
 
 
 def _empty_scan(executor: Executor, plan: Plan, claim: Claim) -> StageScan:

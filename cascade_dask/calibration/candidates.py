@@ -31,8 +31,9 @@ from cascade_dask.image import Array
 _MARGINS = (0, 1, 2, 4)
 """The margins that a user's gate is tried with, in voxels of its level. The widest is last."""
 
-_SURVEY_VOXEL_NS = 35.0
-"""What all the filters of one channel cost, as measured."""
+# What all the filters of one channel cost, and what a tile does besides, as measured.
+_SURVEY_VOXEL_NS = 30.0
+_SURVEY_TILE_NS = 15e6
 _SURVEY_SHARE = 0.6
 """The share of the budget that the first survey may take. A guess."""
 
@@ -129,8 +130,9 @@ def levels_to_survey(survey: Survey, budget: Budget) -> tuple[list[int], float]:
     last = survey.plan.last
     channels = min(len(last.stage.channels), MAX_CHANNELS)
     levels = coarser_levels(last)
-    costs = [survey.share * budget.of_gate(level, _SURVEY_VOXEL_NS * channels, channels) for level in levels]
-    while len(levels) > 1 and not budget.is_trial and sum(costs) > _SURVEY_SHARE * budget.left:
+    tasks = len(survey.tiles) * _SURVEY_TILE_NS / budget.dense_ns
+    costs = [tasks + survey.share * budget.of_gate(level, _SURVEY_VOXEL_NS * channels, channels) for level in levels]
+    while len(levels) > 1 and not budget.surveys_all and sum(costs) > _SURVEY_SHARE * budget.left:
         del levels[0], costs[0]
     return levels, sum(costs)
 

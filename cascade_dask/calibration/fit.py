@@ -96,7 +96,7 @@ class SampledObjects(NamedTuple):
 
     def recall(self, flagged: Array) -> float:
         """The estimated share of objects that have a flagged block."""
-        return float(np.dot(self.weights, self.best(flagged)) / self.weights.sum())
+        return float(self.weights[self.best(flagged)].sum() / self.weights.sum())
 
 
 class ScaledScores(NamedTuple):

@@ -105,10 +105,11 @@ class Rounds:
     def explore(self, candidates: Candidates) -> None:
         """Run the blocks that stand out in any way, and then those that the best gates so far rank highest."""
         if self.budget.affords_all:
-            self._run(self._sample.with_even_share(1))
+            self._run(self._sample.with_even_share(1), is_limited=False)
             return
-        sample = self._sample.with_even_share(min(_FIRST_EVEN_SHARE, _FIRST_MOST_EVEN_BLOCKS / len(self.blocks)))
-        self._run(sample.with_top_ranks(self.unusual, self._top, chance=1))
+        # This even draw tells whether to go on, so the budget does not cut it.
+        self._sample = self._sample.with_even_share(min(_FIRST_EVEN_SHARE, _FIRST_MOST_EVEN_BLOCKS / len(self.blocks)))
+        self._run(self._sample.with_top_ranks(self.unusual, self._top, chance=1))
         for _ in range(_LATER_ROUNDS):
             if self.is_crowded:
                 return
@@ -149,8 +150,7 @@ class Rounds:
         """Grow the sample toward `wanted`, as far as the budget allows, and find its objects."""
         allowed = _ROUND_SHARE * max(self.budget.left, 0)
         cost = self.budget.of_sample(self._not_run(wanted.drawn))
-        # The first round's even draw is what tells whether to go on, so it is always whole.
-        if is_limited and self._number and cost > allowed:
+        if is_limited and cost > allowed:
             wanted = self._sample.toward(wanted, allowed / cost)
         if self._number and np.array_equal(wanted.drawn, self._sample.drawn):
             return

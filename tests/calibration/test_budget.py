@@ -57,7 +57,7 @@ def test_a_recipe_for_other_images_is_calibrated_however_cheap_this_one_is():
 
 @pytest.mark.parametrize(("look", "most_work"), [("bright", 0.3), ("invisible", 1.15)])
 def test_a_model_gains_by_a_gate_or_loses_little_without_one(run, monkeypatch, look, most_work, recwarn):
-    monkeypatch.setattr(Function, "voxel_ns", 2000.0)
+    monkeypatch.setattr(Function, "voxel_ns", 5000.0)
     monkeypatch.setattr("cascade_dask.calibration.calibrate.time_stage", lambda stage_plan: 60.0)
     levels = scene(look, SIDE, 100, 0)
     run([cd.Stage(smoothed_marks)], levels, workers=0)

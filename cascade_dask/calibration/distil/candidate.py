@@ -23,8 +23,8 @@ from cascade_dask.geometry import Ints, Shape, by_value
 from cascade_dask.geometry.blocks import BlockSet
 from cascade_dask.image import Array
 
-# These bound the examples to about 30 MB a channel.
-_OBJECT_CROPS = 1200
+# These bound the examples to about 40 MB a channel.
+_OBJECT_CROPS = 2000
 _MOST_CROPS_PER_OBJECT = 24
 _OTHER_CROPS = 1000
 _UNUSUAL_PER_CROP = 4
@@ -123,9 +123,10 @@ def _save_examples(
     They are some of each object's `own`, others from anywhere, and others from the top of the `ranked` ones, which
     look most like objects.
     """
-    per_object = int(np.clip(_OBJECT_CROPS // len(own), 1, _MOST_CROPS_PER_OBJECT))
     with_objects = BlockSet.of(scan.stage_plan.tiling, np.concatenate(own))
-    chosen = [random.permutation(own[row])[:per_object] for row in random.permutation(len(own))[:_OBJECT_CROPS]]
+    chosen = [random.permutation(own[row])[:_MOST_CROPS_PER_OBJECT] for row in random.permutation(len(own))]
+    # An object is judged by its best block, so where crops are short, some objects get none and the others all.
+    del chosen[np.searchsorted(np.cumsum(list(map(len, chosen))), _OBJECT_CROPS) + 1 :]
     others = scan.examined - with_objects
     chosen.append(others.sample(min(_OTHER_CROPS, len(others)), random))
     unusual = ranked[others.holds(ranked)][: _UNUSUAL_PER_CROP * _OTHER_CROPS]
