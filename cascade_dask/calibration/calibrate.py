@@ -127,8 +127,8 @@ def _empty_scan(executor: Executor, plan: Plan, claim: Claim) -> StageScan:
 
 def _select(candidates: Candidates, rounds: Rounds) -> _Selection:
     objects = rounds.objects
-    if rounds.is_crowded:
-        return _Selection(objects, [], "objects lie in most blocks")
+    if crowding := rounds.crowding():
+        return _Selection(objects, [], crowding)
     if objects.size < FEWEST_OBJECTS:
         return _Selection(objects, [], f"the sample holds {objects.size} object(s), too few to set a gate by")
     if gates := cheapest_gates(candidates, objects, rounds.recall, rounds.budget):

@@ -87,13 +87,14 @@ class Rounds:
         self._top = min(max(len(self.blocks) / _FIRST_TOP_PART, _FIRST_LEAST_TOP), _FIRST_MOST_TOP)
         self._number = 0
 
-    @property
-    def is_crowded(self) -> bool:
-        """Whether objects lie in too many blocks for any gate to pay."""
+    def crowding(self) -> str | None:
+        """Why not even a perfect gate would pay, if that is so."""
         if self._sample.occupied_share(self.objects) > MOST_WORK_SHARE:
-            return True
-        is_judged = self.scan.stage_plan.tiling.shares_calls and self.objects.size >= _OBJECTS_TO_JUDGE_CROWDING
-        return is_judged and self.budget.of_objects(self.blocks, self.objects) > MOST_WORK_SHARE
+            return "objects lie in most blocks"
+        is_judged = self.budget.charges_for_samples and self.objects.size >= _OBJECTS_TO_JUDGE_CROWDING
+        if is_judged and self.budget.of_objects(self.blocks, self.objects) > MOST_WORK_SHARE:
+            return "the objects with their halos would cost most of a dense run"
+        return None
 
     def object_size(self) -> Array:
         """The median extent of the sampled objects along each axis, in voxels of the last stage."""
@@ -111,7 +112,7 @@ class Rounds:
         self._sample = self._sample.with_even_share(min(_FIRST_EVEN_SHARE, _FIRST_MOST_EVEN_BLOCKS / len(self.blocks)))
         self._run(self._sample.with_top_ranks(self.unusual, self._top, chance=1))
         for _ in range(_LATER_ROUNDS):
-            if self.is_crowded:
+            if self.crowding():
                 return
             before = self.objects.size
             self.follow_up(candidates)

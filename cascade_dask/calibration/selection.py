@@ -9,7 +9,7 @@ from cascade_dask.calibration.candidates import Candidate, Candidates
 from cascade_dask.calibration.fit import Fit, SampledObjects, fits, highest
 from cascade_dask.image import Array
 
-MOST_WORK_SHARE = 0.75
+MOST_WORK_SHARE = 0.7
 """A gate is worth its risk of misses if it leaves less than this share of the dense run's work. A guess."""
 
 

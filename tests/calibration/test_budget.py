@@ -4,13 +4,15 @@ import time
 
 import numpy as np
 import pytest
-from helpers import reference, state
-from scenes import scene
+import torch
+from helpers import interrupted, reference, state
+from scenes import disc, scene
 from scipy import ndimage
 
 import cascade_dask as cd
 from cascade_dask.calibration import budget
-from cascade_dask.detectors import Blob, Function, Intensity, Mask, Tissue
+from cascade_dask.detectors import Blob, Function, Intensity, Mask, Tissue, Torch
+from cascade_dask.detectors.torch.graph import analysis
 from cascade_dask.engine.plan import make_plan
 from cascade_dask.executor.serial import SerialExecutor
 
@@ -80,3 +82,45 @@ def test_the_speed_up_counts_the_time_of_starting_and_calibrating(run, monkeypat
     figures = result.summary["calibration"]
     assert figures["fine_share"] < 0.1
     assert figures["speed_up"] == pytest.approx(1, abs=0.02)
+
+
+@pytest.fixture
+def small_image_and_costly_layers(monkeypatch):
+    monkeypatch.setattr(budget, "TRIAL_VOXELS", SIDE**2)
+    monkeypatch.setattr(analysis, "MULTIPLICATION_NS", 30)
+
+
+def very_bright(random):
+    _, mask = disc("bright", random)
+    return 4000 * mask, mask
+
+
+def bright_spots(precision="float32"):
+    """A network that passes where a 3×3 mean is above 3,800."""
+    layer = torch.nn.Conv2d(1, 1, 3, padding=1)
+    torch.nn.init.constant_(layer.weight, 1 / 9)
+    torch.nn.init.zeros_(layer.bias)
+    return Torch(layer, normalize={"mean": 3800, "std": 100}, activation="sigmoid", precision=precision)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_small_blocks_are_calibrated_under_a_mask_in_a_region_and_resume(
+    run, tmp_path, small_image_and_costly_layers, precision
+):
+    levels = scene(very_bright, 1024, 60, 0)
+    stages = [cd.Stage(Mask(np.array([[1, 0]])), 2), cd.Stage(bright_spots(precision), min_size=20)]
+    options = {"region": "y=0:700", "recall": 0.99}
+    assert interrupted(lambda: run(stages, levels, tmp_path / "out", **options), records=2)
+    result = run(stages, levels, tmp_path / "out", **options)
+    assert (len(result.summary["stages"]), result.summary["stages"][-1]["block"]) == (3, [32, 32])
+    np.testing.assert_array_equal(result.labels, run(stages, levels, region="y=0:700").labels)
+    assert run(stages, levels, tmp_path / "out", audit=1e9, **options).summary["audit"]["recall_low"] == 1
+
+
+def test_a_cohort_shares_its_small_blocks_and_its_gate(client, run, tmp_path, small_image_and_costly_layers):
+    images = {name: cd.open_image(scene(very_bright, side, 20, 0)) for name, side in (("first", 1024), ("second", 700))}
+    cascade = cd.Cascade([cd.Stage(bright_spots(), min_size=20)])
+    cohort = cd.run_cohort(cascade, images, tmp_path / "cohort", recall=0.99, client=client, progress=False)
+    for name, image in images.items():
+        assert cohort[name].summary["stages"][1]["block"] == [32, 32]
+        np.testing.assert_array_equal(cohort[name].labels, run(cascade, image).labels)

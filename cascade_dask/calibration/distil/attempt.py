@@ -24,7 +24,7 @@ def try_distilling(survey: Survey, candidates: Candidates, rounds: Rounds, gates
     """A distilled gate, if one promises to beat `gates`. The sample grows to teach it, and then to judge it."""
     budget = rounds.budget
     scan = rounds.scan
-    if rounds.is_crowded or rounds.objects.size < FEWEST_OBJECTS:
+    if rounds.crowding() or rounds.objects.size < FEWEST_OBJECTS:
         return None
     if not budget.is_trial and budget.last.stage.detector.reach_varies:
         counted_ns = budget.cover.lone_blocks_worth(scan.examined) * budget.cover.lone_block_ns
@@ -41,7 +41,7 @@ def try_distilling(survey: Survey, candidates: Candidates, rounds: Rounds, gates
         survey.progress.start("calibration")
         rounds.draw_evenly(_OBJECTS_TO_LEARN_FROM, allowed / 4 / survey.share)
         survey.progress.finish(f"{len(scan.examined):,} blocks, {rounds.objects.size:,} objects")
-    if rounds.objects.size < _FEWEST_OBJECTS_TO_LEARN_FROM or rounds.is_crowded:
+    if rounds.objects.size < _FEWEST_OBJECTS_TO_LEARN_FROM or rounds.crowding():
         return None
     steps = design.steps(budget, 3 * allowed / 4)
     distilled = distil(survey, scan, candidates.counts, rounds.objects, rounds.unusual, design, steps)

@@ -15,6 +15,8 @@ from cascade_dask.detectors.torch.graph.layers import Convolution, Resampled, Wh
 from cascade_dask.detectors.torch.graph.record import Node, Recording, needed_for
 from cascade_dask.geometry import Box, Shape
 
+_VOXEL_NS = 3.0
+"""Scaling, the activation and the threshold."""
 _LAYER_NS = 30_000.0
 _EARLY_LAYER_WEIGHT = 1.3
 """The halo costs this much more than its multiplications, as measured: the first layers have few channels."""
@@ -40,7 +42,7 @@ def call_cost(recording: Recording, core: Box) -> CallCost | None:
         per_step = (whole - half) / (side - side // 2)
         paid_halo.append(_EARLY_LAYER_WEIGHT * max((whole / per_step - side) / 2, 0.0))
     voxels = math.prod(side + 2 * paid for side, paid in zip(core.shape, paid_halo, strict=True))
-    return CallCost(tuple(paid_halo), MULTIPLICATION_NS * whole / voxels, CALL_NS + _LAYER_NS * len(nodes))
+    return CallCost(tuple(paid_halo), _VOXEL_NS + MULTIPLICATION_NS * whole / voxels, CALL_NS + _LAYER_NS * len(nodes))
 
 
 def _multiplications(nodes: list[Node], extents: tuple[Shape, ...], keep: Box) -> int:
