@@ -6,9 +6,10 @@ BIN := .venv/bin
 demo: .venv/.base
 	$(BIN)/cascade-dask demo
 
-# Many tests start Python, which would compile the package each time where PYTHONDONTWRITEBYTECODE is set.
+# Python compiles only the modules that are used, which is much quicker than pip compiling all of them.
+unexport PYTHONDONTWRITEBYTECODE
+
 test: lint
-	$(BIN)/python -m compileall -q cascade_dask
 	$(BIN)/pytest -n 2 --dist loadfile --durations 15
 
 lint: .venv/.test
@@ -31,6 +32,10 @@ $(BIN)/python:
 
 .venv/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet -e .
+	touch $@
+
+.venv/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile -e ".[test]"
 	touch $@
 
 .venv/.%: pyproject.toml | $(BIN)/python

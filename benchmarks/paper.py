@@ -34,7 +34,7 @@ def main(words=()):
                 bench = Bench(client, data, Path(os.environ.get("CASCADE_DASK_MODELS", spare)), folder)
                 keep("paper", name, row := measure(bench, names[name](bench)))
             recalls = " against ".join(rate(row["ways"][way]["recall"]) for way in ("ours", "paper's cascade"))
-            figure = f"{speed_up(row):.2f}× the paper's cascade, recall {recalls}; the floor allows {ceiling(row):.1f}×"
+            figure = f"{speed_up(row):.2f}× the paper's cascade, recall {recalls}; its blocks allow {ceiling(row):.1f}×"
             report(name, figure, f"{TARGET}× at no lower recall", meets(row))
     rows = {name: row for name in names if (row := figures()["paper"].get(name))}
     (out / "paper.md").write_text(text := table(rows), encoding="utf-8")

@@ -15,8 +15,9 @@ from cascade_dask.image import Array
 
 AT_RISK = 0.08
 """What is spent before any gate is known to pay. A run that then goes dense is still 0.9 times as fast as dense."""
-_SHARE_OF_SAVING = 0.25
-"""Once a gate is in sight, this share of what it saves may go to improving it. A guess."""
+_SURE_WORK = 0.5
+_SHARE_OF_SAVING = 0.5
+"""A gate that leaves less than that work is sure to pay, and this share of the rest may go to improving it. Guesses."""
 # A calibration that serves other images too may take a minute of one core, or what twenty such images would. Guesses.
 _REUSED_NS = 60e9
 _REUSED_IMAGES = 20
@@ -26,6 +27,8 @@ TRIAL_VOXELS = 2**23
 
 _LOCAL_READ_NS = 2.0
 _REMOTE_READ_NS = 20.0
+_SHARED_SCATTER = 1.3
+"""Calls of many small shapes take so many times their counted cost, beside large ones. Measured: 1.1 to 1.5."""
 _CHEAP_SCATTER = 2.0
 """A cheap detector's block takes about so many times as long without its neighbours, whose chunks it must decode."""
 _FOLLOWED_SHARE_OF_LONE = 0.7
@@ -69,7 +72,7 @@ class Budget:
 
     @property
     def left(self) -> float:
-        allowed = AT_RISK + _SHARE_OF_SAVING * (1 - self.best_work)
+        allowed = AT_RISK + _SHARE_OF_SAVING * max(_SURE_WORK - self.best_work, 0)
         if self.is_reused:
             allowed = max(allowed, min(_REUSED_NS / self.dense_ns, _REUSED_IMAGES))
         return allowed - self.spent
@@ -127,7 +130,9 @@ class Budget:
 
     @property
     def _scatter(self) -> float:
-        return _CHEAP_SCATTER if self.last.stage.detector.is_cheap and not self.is_trial else 1.0
+        if not self.charges_for_samples:
+            return 1.0
+        return _SHARED_SCATTER if self.last.tiling.shares_calls else _CHEAP_SCATTER
 
     def _read_ns(self, channels: int) -> float:
         return channels * (_REMOTE_READ_NS if "://" in self.last.image.location else _LOCAL_READ_NS)

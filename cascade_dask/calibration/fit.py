@@ -25,6 +25,7 @@ _TAIL_PART = 5
 _MOST_TAIL_OBJECTS = 30
 """The tail is fitted to the faintest fifth of the objects, and to no more than this many. Both are guesses."""
 _LOGIT_TAIL_OBJECTS = 5
+"""The same for a network's logits. A guess."""
 _STANDARD_ERRORS = 2
 """The tail's width is raised by this many of its standard errors, as for the upper end of a 95% interval."""
 _BELOW_FAINTEST = 0.99

@@ -13,7 +13,7 @@ from cascade_dask.engine.detect import detection_for
 from cascade_dask.engine.layout import StagePlan
 from cascade_dask.engine.scorers import loaded_scorer
 from cascade_dask.engine.stage_scan import StageScan
-from cascade_dask.geometry import Box
+from cascade_dask.geometry import Box, Ints
 
 _TIMED_OVERHEAD = 1.2
 
@@ -47,7 +47,8 @@ def speed_up(
     dense_seconds = at_sample_pace
     if last.tiling.shares_calls:
         # Small calls of many shapes take longer than is counted for them, which would flatter the speed-up.
-        dense_seconds = min(dense_seconds, survey.executor.call(time_large_calls, last, gpu=scan.gpu))
+        near = scan.examined.sample(1, np.random.default_rng(0))
+        dense_seconds = min(dense_seconds, survey.executor.call(time_large_calls, last, near, gpu=scan.gpu))
     if not decision["dense"]:
         last_seconds = decision["fine_share"] * at_sample_pace
     elif purpose.keeps_sample and not last.tiling.shares_calls:
@@ -64,16 +65,16 @@ def speed_up(
     return (starting + dense_seconds / slots) / ours
 
 
-def time_large_calls(last: StagePlan) -> float:
-    """The seconds that a dense run takes on one worker, judged by one call that is mostly core."""
+def time_large_calls(last: StagePlan, block: Ints) -> float:
+    """The seconds that a dense run takes on one worker, judged by one call around `block` that is mostly core."""
     cover = Cover(last)
-    region = last.region_blocks
     shape = cover.efficient_shape(_TIMED_OVERHEAD)
-    corner = Box.between(region.lo, np.add(region.lo, 1)).cells(shape).scale(shape).intersect(region)
-    blocks = last.tiling.blocks.ids(np.array(list(corner.points())))
+    (index,) = last.tiling.blocks.indices(block)
+    around = Box.between(index, index + 1).cells(shape).scale(shape).intersect(Box.of(last.tiling.blocks.shape))
+    blocks = last.tiling.blocks.ids(np.array(list(around.points())))
     with loaded_scorer(last.stage) as scorer:
         detection = detection_for(last, scorer)
         detection.fragments([blocks])  # This decodes the chunks, and prepares a network's kernels.
         started = time.perf_counter()
         detection.fragments([blocks])
-        return (time.perf_counter() - started) * region.size * cover.dense_block_ns / cover.cost_ns(blocks)
+        return (time.perf_counter() - started) * last.region_blocks.size * cover.dense_block_ns / cover.cost_ns(blocks)

@@ -17,8 +17,8 @@ from cascade_dask.image import Array
 _SIDES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 2**31])
 """The lengths of a call, in blocks. Few shapes batch well, and a network prepares its kernels for each."""
 # The cost of many blocks is judged from an even sample of call areas, which holds about so many of them.
-_BLOCKS_COSTED = 1500
-_FEWEST_AREAS_COSTED = 12
+_BLOCKS_COSTED = 2500
+_FEWEST_AREAS_COSTED = 20
 _MOST_AREAS_COSTED = 64
 _GROUPS_COSTED = 256
 

@@ -13,7 +13,7 @@ from cascade_dask.engine.detection import Detection, Found
 from cascade_dask.engine.faces import face_checksums
 from cascade_dask.engine.hints import Hints
 from cascade_dask.engine.layout import StagePlan
-from cascade_dask.engine.reading import BlockInput
+from cascade_dask.engine.reading import BlockInput, Slab
 from cascade_dask.engine.score_checks import ScoreCheck
 from cascade_dask.engine.window import checked
 from cascade_dask.errors import InputError, RunError
@@ -29,6 +29,7 @@ class ScoreDetection(Detection):
         super().__init__(stage_plan, scorer, bad_output)
         self._score_check = ScoreCheck.of(stage_plan.stage.settings, stage_plan)
         self._faces: list[tuple[int, int]] = []
+        self._slabs_hold_intensities = stage_plan.stage.channels == self._all_channels and self.reader.reads_voxels
         # Faces are compared in the halo, so then its scores are needed too.
         self._scores_only_core = scorer.takes_keep and not stage_plan.compares_faces
 
@@ -68,51 +69,51 @@ class ScoreDetection(Detection):
         if self.stage_plan.watched_stage is not None:
             self._note_near_misses(call, core, float(peak))
         if self.stage_plan.compares_faces:
-            is_near = None if call.shared is None else self._above(call, output, call.keep, reach=1)
-            for block in [call] if is_near is None else self._blocks_of(call, is_near):
+            blocks = [call]
+            if call.shared is not None:
+                blocks = list(self._cut(call, self._near_foreground(call, output, call.keep, reach=1)))
+            for block in blocks:
                 self._faces += face_checksums(self.stage_plan, block, output)
         # A copy, because a function may reuse its output array for the block's next plane.
         return core.copy() if peak > threshold else None
 
     def _by_block(self, call: BlockInput, own_part: Array | None) -> Iterator[Found]:
-        blocks = []
-        if own_part is not None:
-            if self._score_check is not None:
-                self._score_check.check(own_part)  # A small block would be too little to judge by.
-            whole = Box.of(own_part.shape).slices
-            blocks = list(self._blocks_of(call, self._above(call, own_part, whole, reach=0)))
-            for block in blocks:
-                yield block, own_part[block.core.within(call.core)[-own_part.ndim :]]
-        if not blocks:
+        if own_part is None:
             yield call, None
+            return
+        if self._score_check is not None:
+            self._score_check.check(own_part)  # A small block would be too little to judge by.
+        ids = self._near_foreground(call, own_part, Box.of(own_part.shape).slices, reach=0)
+        if not len(ids):
+            yield call, None
+        elif not self._slabs_hold_intensities:
+            lo, hi = self.stage_plan.tiling.blocks.bounds(ids)
+            call = call._replace(all_channels=self._read_all_channels(ids, Box.between(lo.min(axis=0), hi.max(axis=0))))
+        for block in self._cut(call, ids):
+            yield block, own_part[block.core.within(call.core)[-own_part.ndim :]]
 
-    def _above(self, call: BlockInput, scores: Array, core: tuple[slice, ...], reach: int) -> Array:
-        """Which of a call's shared blocks lie within `reach` of foreground. Its `core` is that part of `scores`."""
+    def _near_foreground(self, call: BlockInput, scores: Array, core: tuple[slice, ...], reach: int) -> Ints:
+        """Those of a call's shared blocks that lie within `reach` of foreground. `core` is its part of `scores`."""
+        assert call.shared is not None
         grid = self.stage_plan.tiling.blocks
         found = scores > self.stage_plan.stage.threshold
         for axis, (part, side) in enumerate(zip(core, grid.cell[-scores.ndim :], strict=True)):
             lo = np.arange(part.start, part.stop, side)
-            hi = np.minimum(lo + side, part.stop)
-            found = (
-                reduce_spans(
-                    found, np.maximum(lo - reach, 0), np.minimum(hi + reach, found.shape[axis]), axis, np.maximum
-                )
-                if reach
-                else np.maximum.reduceat(found, lo, axis)
-            )
-        assert call.shared is not None
+            if reach:
+                hi = np.minimum(np.minimum(lo + side, part.stop) + reach, found.shape[axis])
+                found = reduce_spans(found, np.maximum(lo - reach, 0), hi, axis, np.maximum)
+            else:
+                found = np.maximum.reduceat(found, lo, axis)
         places = grid.indices(call.shared) - np.floor_divide(call.core.lo, grid.cell)
-        return np.asarray(found[*places.T[-scores.ndim :]])
+        return np.asarray(call.shared[found[*places.T[-scores.ndim :]]])
 
-    def _blocks_of(self, call: BlockInput, chosen: Array) -> Iterator[BlockInput]:
-        """The `chosen` ones of a call's shared blocks, each as if it had had the call alone."""
-        assert call.shared is not None
-        ids = call.shared[chosen]
+    def _cut(self, call: BlockInput, ids: Ints) -> Iterator[BlockInput]:
+        """Some of a call's shared blocks, each as if it had had the call alone."""
         ndim = len(call.keep)
         shift = np.subtract([part.start for part in call.keep], call.core.lo[-ndim:])
         for block, lo, hi in zip(ids.tolist(), *self.stage_plan.tiling.blocks.bounds(ids), strict=True):
             keep = Box.between(lo[-ndim:] + shift, hi[-ndim:] + shift).slices
-            yield BlockInput(block, Box.between(lo, hi), call.patch, keep, call.slab)
+            yield call._replace(block=block, core=Box.between(lo, hi), keep=keep, shared=None)
 
     def _encode(self, found: list[Found]) -> list[Fragments]:
         if self._score_check is not None and not self.stage_plan.tiling.shares_calls:
@@ -128,12 +129,15 @@ class ScoreDetection(Detection):
         if self.stage_plan.is_gate:
             return [BlockScores(call.core, scores, threshold, None) for call, scores in found]
         first, _ = found[0]
-        if self.stage_plan.stage.channels == self._all_channels and self.reader.reads_voxels:
-            held, voxels = first.slab.box, first.slab.voxels
-        else:
-            held = self.reader.grid.box(first.block)
-            voxels = self.reader.read(held, self._all_channels, first.block)
+        held = first.slab if self._slabs_hold_intensities else first.all_channels
+        if held is None:
+            held = self._read_all_channels(np.array([first.block]), self.reader.grid.box(first.block))
         return [
-            BlockScores(call.core, scores, threshold, voxels[:, *call.core.within(held)].reshape(-1, *scores.shape))
+            BlockScores(
+                call.core, scores, threshold, held.voxels[:, *call.core.within(held.box)].reshape(-1, *scores.shape)
+            )
             for call, scores in found
         ]
+
+    def _read_all_channels(self, ids: Ints, box: Box) -> Slab:
+        return Slab(ids, box, self.reader.read(box, self._all_channels, int(ids[0])))

@@ -23,6 +23,7 @@ from cascade_dask.retry import retried
 _SLAB_BYTES = 2**24
 """Enough for a read's own cost not to matter, and little for a worker to hold twice."""
 _BATCHED_BYTES = 2**25
+"""Call areas of so many bytes are read together, so that calls of one shape from several of them can batch."""
 
 
 class Slab(NamedTuple):
@@ -48,7 +49,8 @@ class _Unread(NamedTuple):
 class BlockInput(NamedTuple):
     """A block, or one plane of it for a detector with fewer axes. `keep` cuts `core` from the patch's scores.
 
-    For a call that the blocks `shared` have in common, `core` holds them all, and `block` is the first.
+    For a call that the blocks `shared` have in common, `core` holds them all, and `block` is the first. Each
+    block that is cut from it may have `all_channels`, a slab of its intensities.
     """
 
     block: int
@@ -57,6 +59,7 @@ class BlockInput(NamedTuple):
     keep: tuple[slice, ...]
     slab: Slab
     shared: Ints | None = None
+    all_channels: Slab | None = None
 
 
 class Reader:

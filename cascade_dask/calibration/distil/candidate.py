@@ -32,6 +32,7 @@ _UNUSUAL_PER_CROP = 4
 _FOLD_CROPS = 3
 """A fold is made of columns of the image that are so many crops wide, since neighbouring planes are near copies."""
 _HIGHEST_PROBABILITY = 0.15
+"""A voxel that is more probable than this is flagged, however large the sample. A guess."""
 _RANDOM_STREAM = 2
 
 

@@ -17,7 +17,7 @@ from cascade_dask.image import Array
 from cascade_dask.retry import retried
 
 UNKNOWN, BACKGROUND, OBJECT = range(3)
-"""A voxel's mark. Where several meet, the highest holds."""
+"""A voxel's mark. A cell of several voxels takes the highest."""
 
 
 class Examples(NamedTuple):

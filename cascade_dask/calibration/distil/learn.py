@@ -22,6 +22,7 @@ _GAIN = 0.1
 _OBJECT_WEIGHT = 3.0
 """A missed object is lost, whereas a false alarm only costs time."""
 _CLUTTERED = 2
+"""So many crops of a batch get another laid over them."""
 _FIRST_LOGIT = -4.0
 """The network starts out saying that objects are rare, so that its layers learn to see those and not the rest."""
 _UNSEEN_LOSS = 2.0
