@@ -14,7 +14,7 @@ from cascade_dask.geometry import Ints
 from cascade_dask.image import Array
 
 AT_RISK = 0.08
-"""What is spent before any gate is known to pay. A run that then goes dense is still 0.9 times as fast as dense."""
+"""What may be spent before any gate is known to pay, and is lost if none does."""
 _SURE_WORK = 0.5
 _SHARE_OF_SAVING = 0.5
 """A gate that leaves less than that work is sure to pay, and this share of the rest may go to improving it. Guesses."""

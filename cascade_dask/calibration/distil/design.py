@@ -19,7 +19,8 @@ FOLDS = 3
 
 # All of these are guesses, which were tried on real somas, synapses and mitochondria.
 _LARGEST_CROP = {1: (258,), 2: (50, 50), 3: (12, 18, 18)}
-_FEWEST_STEPS = 200
+_FEWEST_STEPS = 600
+"""With 200, a gate for a composed brain missed more of its rare objects than were allowed."""
 _MOST_STEPS = {1: 600, 2: 1200, 3: 800}
 _STEP_NS = 1.5e6
 _PASSES_PER_STEP = 3
