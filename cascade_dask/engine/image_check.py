@@ -30,7 +30,7 @@ _RECORDS_PER_PART = 256
 _TASKS_PER_SLOT = 4
 _SPOT_CHECKS = 8
 _STAMP = f"{names.CHECKSUMS}/stamp.json"
-_JOURNAL_LAYOUT = 3
+_JOURNAL_LAYOUT = 4
 """Raised whenever the files for resuming change. Results still open, but runs of another layout cannot go on."""
 _REMEDY = "Give a new folder, or overwrite (--overwrite) to replace it."
 
