@@ -46,6 +46,7 @@ class _Audit:
     followed, and the merge leaves out those that meet an examined block.
 
     Attributes:
+        work: The last stage's, as `Coverage.work` counts it.
         examined: The sample, and the blocks that its objects were followed into.
         table: Where in the journal the `missed` objects are, among others that were met on the way.
         started: The monotonic clock when the audit began.
@@ -53,6 +54,7 @@ class _Audit:
 
     stage_plan: StagePlan
     coverage: Coverage
+    work: float
     sample: Sample
     examined: BlockSet
     missed: ObjectBlocks
@@ -72,7 +74,7 @@ def run_audit(executor: Executor, store: RunStore, plan: Plan, coverage: Coverag
         executor.release_gpus()
         store.write_mask(plan.last, coverage.blocks)
         return None
-    audit = _run_blocks(executor, store, plan, coverage, plan.cascade.audit_share)
+    audit = _run_blocks(executor, store, plan, coverage, coverage.work(plan.last), plan.cascade.audit_share)
     executor.release_gpus()
     return _write(store, audit)
 
@@ -86,10 +88,11 @@ def enlarge_audit(executor: Executor, store: RunStore, plan: Plan, summary: Summ
     if not _would_grow(summary["audit"], share, summary["stages"][-1]["blocks_run"]):
         return
     coverage = Coverage.read(store.folder, plan.last.tiling)
-    if not _would_grow(summary["audit"], share, coverage.work(plan.last)):
+    work = coverage.work(plan.last)
+    if not _would_grow(summary["audit"], share, work):
         return
     store.claim.begin()
-    audit = _run_blocks(executor, store, plan, coverage, share)
+    audit = _run_blocks(executor, store, plan, coverage, work, share)
     store.image_check.finish()
     summary["recipe"]["audit"] = share
     store.set_aside(summary)
@@ -105,12 +108,14 @@ def _would_grow(done: AuditSummary | None, share: float, work: float) -> bool:
     return done is None or min(sample_size(share, work), done["blocks_skipped"]) > done["blocks"]
 
 
-def _run_blocks(executor: Executor, store: RunStore, plan: Plan, coverage: Coverage, share: float) -> _Audit:
-    """Draw and run blocks that cost `share` of the last stage's work. This writes only to the journal."""
+def _run_blocks(
+    executor: Executor, store: RunStore, plan: Plan, coverage: Coverage, work: float, share: float
+) -> _Audit:
+    """Draw and run blocks that cost `share` of the last stage's `work`. This writes only to the journal."""
     started = time.monotonic()
     last = plan.last.around(coverage.within)
     covered = coverage.covered()
-    count = sample_size(share, coverage.work(last))
+    count = sample_size(share, work)
     sample = draw(last, covered, coverage.near, count, plan.cascade.seed, coverage.within)
     logger.info("the audit runs %d of %d skipped blocks", len(sample.blocks), sample.skipped)
 
@@ -125,7 +130,7 @@ def _run_blocks(executor: Executor, store: RunStore, plan: Plan, coverage: Cover
     accepted = (
         _check_accepted(executor, last, coverage.accepted, count, plan.cascade.seed) if coverage.accepted else None
     )
-    return _Audit(last, coverage, sample, scan.examined, missed, table, accepted, started)
+    return _Audit(last, coverage, work, sample, scan.examined, missed, table, accepted, started)
 
 
 def _check_accepted(
@@ -197,7 +202,7 @@ def _notes(audit: _Audit, recall: estimate.Recall) -> list[str]:
         notes.append("The run and its audit count only the objects that touch the mask.")
     if recall.is_wide:
         needed = estimate.blocks_to_narrow(coverage.objects, recall.missed, sample, coverage.crowding)
-        share = _round_up_to_two_digits(needed / max(coverage.work(audit.stage_plan), 1))
+        share = _round_up_to_two_digits(needed / max(audit.work, 1))
         notes.append(
             f"The interval is wide, as it rests on {len(sample.blocks):,} of {sample.skipped:,} skipped blocks. "
             f"About {needed:,} (audit = {share:g}) would narrow it to {estimate.WIDE:g}. To run only those, repeat "

@@ -59,7 +59,10 @@ def check_plan(plan: Plan) -> None:
 
 
 class Calibration(NamedTuple):
-    """A `decision`, and the median size of the sampled objects in voxels of the last stage, if it chose a gate."""
+    """A `decision`, and the median size of the sampled objects in voxels of the last stage.
+
+    The size serves to choose another block, so there is none without a gate, or if a run keeps the sampled blocks.
+    """
 
     decision: Decision
     object_size: Array | None
@@ -90,7 +93,7 @@ def calibrate(
         if candidates.are_learned and (distilled := try_distilling(survey, candidates, rounds, selection.gates)):
             candidates = dataclasses.replace(candidates, by_gate=[[*candidates.by_gate[0], distilled]])
             selection = _select(candidates, rounds)
-        if selection.gates:
+        if selection.gates and not purpose.keeps_sample:
             object_size = rounds.object_size()
     elif steps_aside:
         selection = _Selection(SampledObjects.none(), [], "calibrating would cost more than it could save")

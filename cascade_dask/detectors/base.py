@@ -284,11 +284,6 @@ class Detector(ABC):
         """The intersection over union above which it keeps only the better of two boxes, or None if it keeps both."""
         return None
 
-    @property
-    def mask_source(self) -> Any:
-        """What a mask is read from: a path, a URL, an image or an array. None for any other detector."""
-        return None
-
     def large_mask(self, view: View) -> tuple[Image, Level] | None:
         """A mask whose voxels `content_digest` leaves out for their number, and how it lies over the image."""
         return None

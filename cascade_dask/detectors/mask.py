@@ -65,10 +65,6 @@ class Mask(Detector):
     def restricts(self) -> bool:
         return self.restrict
 
-    @property
-    def mask_source(self) -> Any:
-        return self.path
-
     def data_files(self) -> list[str]:
         return list(self.path.paths) if isinstance(self.path, Image) else super().data_files()
 

@@ -68,7 +68,7 @@ class ImageCheck:
         parts = _parts(self.claim.folder)
         if len(parts) < saved["parts"]:
             raise InputError(f"{folder} has lost some of its {names.CHECKSUMS}. The result still opens. {_REMEDY}")
-        self.masks = saved.get("masks", [])
+        self.masks = saved["masks"]
         self._compare_masks(stages)
         if self.stamp.vouches_for(saved["stamp"]):
             return

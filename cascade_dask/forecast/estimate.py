@@ -117,10 +117,11 @@ def _stage_forecast(
 
 def _stored_voxels(stage_plan: StagePlan, blocks: Ints) -> float:
     """How many stored voxels are read for one of `blocks` with its halo, on average. A computed level takes more."""
-    grid = stage_plan.tiling.blocks
-    lo, hi = stage_plan.window.scored(*grid.bounds(blocks), grid.extent)
-    voxels = float((hi - lo).prod(axis=1).mean())
     if stage_plan.tiling.shares_calls:
         voxels = Reader(stage_plan).voxels_read(blocks) / len(blocks)
+    else:
+        grid = stage_plan.tiling.blocks
+        lo, hi = stage_plan.window.scored(*grid.bounds(blocks), grid.extent)
+        voxels = float((hi - lo).prod(axis=1).mean())
     stored = stage_plan.image.levels[min(stage_plan.stage.level_index, len(stage_plan.image) - 1)]
     return voxels * math.prod(stage_plan.stage.level.factors) / math.prod(stored.factors)

@@ -81,8 +81,9 @@ def _time_shared_calls(stage_plan: StagePlan, blocks: Ints, decoding: Decoding) 
             if seconds > _SINGLE_BLOCKS_SECONDS:
                 break
         # The areas that were tried may be fuller or emptier than the rest.
-        each = seconds * cover.cost_ns(blocks) / cover.cost_ns(np.concatenate(tried)) / len(blocks)
-        lone_share = cover.cost_ns(blocks) / len(blocks) / cover.lone_block_ns
+        block_ns = cover.cost_ns(blocks) / len(blocks)
+        each = seconds * block_ns / cover.cost_ns(np.concatenate(tried))
+        lone_share = block_ns / cover.lone_block_ns
         gpu_seconds = _gpu_seconds(detection, int(blocks[0]), each / lone_share)
         return Timing(sum(map(len, tried)), each, gpu_seconds and gpu_seconds * lone_share, None)
 

@@ -60,7 +60,7 @@ class ProbeResult:
         input_spec: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in saved["input_spec"].items()
         }
-        cost = saved.get("cost") and CallCost(**saved["cost"] | {"paid_halo": tuple(saved["cost"]["paid_halo"])})
+        cost = saved["cost"] and CallCost(**saved["cost"] | {"paid_halo": tuple(saved["cost"]["paid_halo"])})
         return cls(**{**saved, "input_spec": InputSpec(**input_spec), "cost": cost})
 
     @property
